@@ -1,0 +1,1 @@
+"""Stored results, and the rankings made from them. Nothing here imports torch."""

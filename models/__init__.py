@@ -1,0 +1,1 @@
+"""Networks, their names, and the files that hold their weights."""

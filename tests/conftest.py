@@ -1,0 +1,36 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the data and reference models in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def cifar10_npz(shared, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "cifar10.npz"
+    subprocess.run([sys.executable, shared / "data/unpack.py", "cifar10", path], check=True)
+    return path
