@@ -1,7 +1,11 @@
 """The stored result of one evaluation."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from .errors import ResultError
+from .schema import build
 
 FORMAT = 1
 KIND = "bench-result"
@@ -86,3 +90,32 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         summary = {"kind": KIND, "format": FORMAT, "examples": self.examples, "accuracy": self.accuracy}
         return summary | asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+        """The inverse of `to_dict`. Raises `ResultError` for anything that `to_dict` could not have written."""
+        if not isinstance(stored, dict) or stored.get("kind") != KIND:
+            raise ResultError("it is not a result of `bench eval`")
+        if (version := build(int, stored.get("format"), "format")) > FORMAT:
+            raise ResultError(f"it has format {version} and this version reads up to {FORMAT}: upgrade bench")
+        result: Result = build(cls, stored)
+        result._check_outcomes()
+        if result.threat.norm not in ("l2", "linf") or not 0 <= result.threat.eps < math.inf:
+            raise ResultError(f"its threat ({result.threat.norm}, ε = {result.threat.eps}) is not one that bench has")
+        summary, accuracy = build(dict[str, float], stored.get("accuracy"), "accuracy"), result.accuracy
+        if stored.get("examples") != result.examples or summary.keys() != accuracy.keys():
+            raise ResultError("its summary does not list the examples and attacks that its outcomes have")
+        for attack, percent in accuracy.items():
+            if not abs(summary[attack] - percent) < 1e-6:
+                raise ResultError(f"`accuracy.{attack}` says {summary[attack]} but the outcomes give {percent}")
+        return result
+
+    def _check_outcomes(self) -> None:
+        for attack in ("clean", "best_known"):
+            if attack not in self.outcomes:
+                raise ResultError(f"`outcomes.{attack}` is missing")
+        for attack, kept in self.outcomes.items():
+            if not kept or kept.count("0") + kept.count("1") != len(kept):
+                raise ResultError(f"`outcomes.{attack}` should be one 0 or 1 per example")
+            if len(kept) > self.examples or (len(kept) < self.examples and not attack.startswith("autoattack")):
+                raise ResultError(f"`outcomes.{attack}` has {len(kept)} examples but `clean` has {self.examples}")

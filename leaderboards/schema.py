@@ -1,0 +1,51 @@
+"""Building dataclasses from parsed JSON, checked against their annotations."""
+
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from .errors import ResultError
+
+ACCEPTED: dict[type, set[type]] = {float: {float, int}}  # JSON does not tell 1 from 1.0
+NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def build(annotation: Any, value: Any, where: str = "") -> Any:
+    """`value` as an instance of `annotation`. Keys that a dataclass does not know are ignored."""
+    origin, arguments = _parts(annotation)
+    if origin is Any:
+        return value
+    if origin is UnionType:
+        return None if value is None else build(arguments[0], value, where)
+    expected = origin if origin in NAMES else dict
+    if type(value) not in ACCEPTED.get(expected, (expected,)):
+        raise ResultError(f"`{where}` should be {NAMES[expected]}, not {value!r:.40}")
+    if origin is list:
+        return [build(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if origin is dict:
+        if arguments[1] is float and set(map(type, value.values())) <= ACCEPTED[float]:
+            return value  # histories are most of a file: check an epoch at once
+        return {key: build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if not is_dataclass(origin):
+        return value
+    known = {}
+    for field in fields(origin):
+        path = f"{where}.{field.name}".lstrip(".")
+        if field.name in value:
+            known[field.name] = build(field.type, value[field.name], path)
+        elif field.default is MISSING and field.default_factory is MISSING:
+            raise ResultError(f"`{path}` is missing")
+    return annotation(**known)
+
+
+@cache
+def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(annotation) or annotation, get_args(annotation)
