@@ -1,0 +1,97 @@
+"""Input normalisation. It belongs to the model, so that attacks work on pixels in [0, 1]."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .errors import ModelError
+from .wording import did_you_mean, dimensions
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """(x − mean) / std, with one value for each channel or one for all."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        mean, std = tuple(map(float, self.mean)), tuple(map(float, self.std))
+        if not mean or len(mean) != len(std):
+            raise ModelError(f"A normalisation needs as many means as deviations, not {len(mean)} and {len(std)}.")
+        if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
+            raise ModelError("A normalisation needs finite means and deviations above zero.")
+        if len(set(mean)) == len(set(std)) == 1:  # one spelling for one meaning, so that 0,0,0/1,1,1 is NONE
+            mean, std = mean[:1], std[:1]
+        object.__setattr__(self, "mean", mean)
+        object.__setattr__(self, "std", std)
+
+    def __str__(self) -> str:
+        return next((name for name, known in NAMED.items() if known == self), self.numbers)
+
+    @property
+    def numbers(self) -> str:
+        return "/".join(",".join(map(repr, values)) for values in (self.mean, self.std))
+
+    def check_fits(self, shape: tuple[int, ...]) -> None:
+        """Refuse inputs that the means would silently broadcast over."""
+        if len(self.mean) > 1 and (len(shape) != 3 or shape[0] != len(self.mean)):
+            raise ModelError(
+                f"The normalisation {self} is for {len(self.mean)} channels, but the inputs are {dimensions(shape)}."
+            )
+
+
+NONE = Normalization((0.0,), (1.0,))
+NAMED = {
+    "none": NONE,
+    "cifar10": Normalization((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
+    "cifar10-narrow": Normalization((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    "cifar100": Normalization((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
+    "imagenet": Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "mnist": Normalization((0.1307,), (0.3081,)),
+    "half": Normalization((0.5,), (0.5,)),
+}
+
+
+def parse_normalization(text: str) -> Normalization:
+    """A name from NAMED, or `MEAN,MEAN,MEAN/STD,STD,STD`."""
+    cleaned = "".join(letter for letter in text.lower() if not letter.isspace() and letter not in "()[]")
+    for name, normalization in NAMED.items():
+        if name.replace("-", "") == cleaned.replace("-", "").replace("_", ""):
+            return normalization
+    try:
+        mean, std = (tuple(map(float, side.split(","))) for side in cleaned.split("/"))
+    except ValueError:
+        raise ModelError(
+            f"Cannot read the normalisation '{text}'.{did_you_mean(text, NAMED)} "
+            f"Write {', '.join(NAMED)} or MEAN,MEAN,MEAN/STD,STD,STD."
+        ) from None
+    if max(mean) > 1 and min(std) > 1:
+        raise ModelError(
+            f"The normalisation '{text}' is for pixels up to 255, but images are in [0, 1]: divide by 255."
+        )
+    return Normalization(mean * len(std) if len(mean) == 1 else mean, std * len(mean) if len(std) == 1 else std)
+
+
+class Normalized(nn.Module):
+    """A network that takes pixels in [0, 1]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, normalization: Normalization) -> None:
+        super().__init__()
+        self.network, self.normalization = network, normalization
+        self.training = network.training
+        self.shifts = normalization != NONE
+        if self.shifts:
+            device = next((parameter.device for parameter in network.parameters()), None)
+            shape = (-1, 1, 1) if len(normalization.mean) > 1 else (1,)  # a single value also suits flat inputs
+            self.register_buffer("mean", torch.tensor(normalization.mean, device=device).view(shape))
+            self.register_buffer("std", torch.tensor(normalization.std, device=device).view(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.network((x - self.mean) / self.std if self.shifts else x)
+        return logits

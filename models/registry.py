@@ -1,0 +1,90 @@
+"""From an architecture's name to a network with fresh weights."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from . import small_networks
+from .errors import ModelError
+from .resnets import PreActResNet18, ResNet, WideResNet
+from .timm_models import fresh_timm_network
+from .user_code import load_callable
+from .wording import cause, did_you_mean, dimensions
+
+RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
+_SMALL = {
+    "small-cnn": small_networks.small_cnn,
+    "fc-a": small_networks.fc_a,
+    "fc-b": small_networks.fc_b,
+    "cnn-a": small_networks.cnn_a,
+    "cnn-b": small_networks.cnn_b,
+}
+
+
+def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+    """`shape` is one input's: (C, H, W) or (features,)."""
+    if is_user_code(arch):
+        return build_user_network(arch, classes)
+    name = arch.strip().lower()
+    build = _builder(name)
+    if len(shape) != 3 and not name.startswith("fc-"):
+        raise ModelError(f"{name} needs images, but each input is {dimensions(shape)} values. Use fc-a or fc-b.")
+    return build(tuple(shape), classes)
+
+
+def is_user_code(arch: str) -> bool:
+    name = arch.strip().lower()
+    return not name.startswith("timm:") and (":" in name or name.endswith(".py"))
+
+
+def build_user_network(spec: str, classes: int) -> nn.Module:
+    factory = load_callable(spec)
+    if isinstance(factory, nn.Module):
+        return factory
+    try:
+        network = _call_with_classes(factory, classes)
+    except Exception as error:
+        raise ModelError(f"Calling {spec} failed ({cause(error)}).") from error
+    if not isinstance(network, nn.Module):
+        raise ModelError(f"{spec} returned a {type(network).__name__}, not a torch.nn.Module.")
+    return network
+
+
+def _call_with_classes(factory: Callable[..., Any], classes: int) -> Any:
+    parameters = inspect.signature(factory).parameters
+    for name in ("num_classes", "classes", "n_classes"):
+        if name in parameters:
+            return factory(**{name: classes})
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        with contextlib.suppress(TypeError):  # `**kwargs` usually hands num_classes on, as in torchvision
+            return factory(num_classes=classes)
+    return factory()
+
+
+def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
+    if name.startswith("timm:"):
+        return lambda shape, classes: fresh_timm_network(name.removeprefix("timm:"), shape, classes)
+    if name in _SMALL:
+        return _SMALL[name]
+    base = name.removesuffix("-silu")
+    activation = nn.ReLU if base == name else nn.SiLU
+    if base in RESNET_BLOCKS:
+        return lambda shape, classes: ResNet(shape[0], classes, activation, RESNET_BLOCKS[base], base == "resnet50")
+    if match := re.fullmatch(r"preact-resnet18(-nobn)?(-rawskip)?", base):
+        last_bn, raw_skip = not match[1], bool(match[2])
+        return lambda shape, classes: PreActResNet18(shape[0], classes, activation, last_bn, raw_skip)
+    if match := re.fullmatch(r"wrn-(\d+)-(\d+)", base):
+        depth, widen = int(match[1]), int(match[2])
+        if depth < 10 or depth % 6 != 4 or widen < 1:
+            raise ModelError(f"There is no {name}: the depth is 10, 16, 22, 28, 34, … and the width at least 1.")
+        return lambda shape, classes: WideResNet(shape[0], classes, activation, depth, widen)
+    depth_and_width = re.search(r"(\d+)\D(\d+)", name)
+    wide = f"wrn-{depth_and_width[1]}-{depth_and_width[2]}" if depth_and_width else "wrn-28-10"
+    residual = ["preact-resnet18", *RESNET_BLOCKS, wide]
+    hint = did_you_mean(name, [*residual, *(f"{other}-silu" for other in residual), *_SMALL])
+    known = ", ".join(["preact-resnet18", *RESNET_BLOCKS, "wrn-D-K", *_SMALL, "timm:NAME", "FILE.py:callable"])
+    raise ModelError(f"Unknown architecture '{name}'.{hint} The choices are {known} and module:callable.")

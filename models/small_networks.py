@@ -1,0 +1,51 @@
+"""Networks without shortcuts: the CPU baseline, and the four of the Friendly Training papers."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import nn
+
+from .errors import ModelError
+
+
+def small_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for before, after, stride in [(channels, 16, 2), (16, 32, 1), (32, 64, 2), (64, 64, 2)]:
+        layers += [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+    features = 64 * math.ceil(height / 8) * math.ceil(width / 8)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, classes))
+
+
+def fc_a(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 10), nn.Tanh(), nn.Linear(10, classes))
+
+
+def fc_b(shape: tuple[int, ...], classes: int) -> nn.Module:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for before, after in pairwise([math.prod(shape), 2500, 2000, 1500, 1000, 500]):
+        layers += [nn.Linear(before, after), nn.BatchNorm1d(after), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(500, classes))
+
+
+def cnn_a(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return _unpadded_cnn("cnn-a", shape, classes, [(32, 3), (64, 3)])
+
+
+def cnn_b(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return _unpadded_cnn("cnn-b", shape, classes, [(32, 4), (48, 4), (64, 3), (64, 2)])
+
+
+def _unpadded_cnn(name: str, shape: tuple[int, ...], classes: int, convs: Sequence[tuple[int, int]]) -> nn.Module:
+    channels, height, width = shape
+    lost = sum(kernel - 1 for _, kernel in convs)
+    if min(height, width) < lost + 2:
+        raise ModelError(f"{name} needs images of at least {lost + 2}×{lost + 2}; these are {height}×{width}.")
+    layers: list[nn.Module] = []
+    for filters, kernel in convs:
+        layers += [nn.Conv2d(channels, filters, kernel), nn.ReLU()]
+        channels = filters
+    features = channels * ((height - lost) // 2) * ((width - lost) // 2)
+    layers += [nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(features, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, classes))
