@@ -1,0 +1,1 @@
+"""Data sets: reading them, serving batches, augmenting them."""

@@ -1,0 +1,64 @@
+"""`.amat` text: one example a line, its values and then its label."""
+
+import re
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bench.data.arrays import checked_split, dataset_from_splits, require_memory
+from bench.data.parts import PART_WORDS, part_for_testing
+from bench.data.split import ArraySplit, Dataset
+from bench.errors import UsageError
+
+IMAGE_SHAPE = (1, 28, 28)  # of every public set, some of which are too noisy to recognise as images
+PART_IN_NAME = re.compile(
+    rf"(?:^|[\W_]+)({'|'.join(PART_WORDS)})(?:[\W_]*valid)?(?![a-z])(?!.*(?<![a-z])(?:train|test))", re.IGNORECASE
+)
+
+
+def amat_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".amat" and not file.name.startswith("."))
+
+
+def read_amat(path: Path) -> Dataset:
+    """A folder that holds one pair of files, or either file of a pair. A file that names no part is test data."""
+    files = amat_files(path if path.is_dir() else path.parent)
+    if not path.is_dir():
+        files = [path, *(file for file in files if _name(file).casefold() == _name(path).casefold())]
+    if len({_name(file).casefold() for file in files}) > 1:
+        names = ", ".join(sorted({_name(file) for file in files}))
+        raise UsageError(f"{path} holds several .amat data sets ({names}). Give one of their files as --data.")
+    parts = {_part(file): file for file in reversed(files)}  # the file that was asked for wins
+    chosen = {part: file for part, file in (("train", parts.get("train")), ("test", part_for_testing(parts))) if file}
+    require_memory(sum(file.stat().st_size for file in chosen.values()), path)
+    splits = {part: _read_file(file) for part, file in chosen.items()}
+    images = all(split.shape == (784,) for split in splits.values())
+    if images:
+        splits = {part: ArraySplit(s.examples.reshape(-1, *IMAGE_SHAPE), s.labels) for part, s in splits.items()}
+    first = next(iter(chosen.values()))
+    dataset = dataset_from_splits(_name(first) or first.resolve().parent.name, splits, path)
+    return replace(dataset, augmentation="none", stored_flat=images or dataset.stored_flat)
+
+
+def _name(file: Path) -> str:
+    return PART_IN_NAME.sub("", file.stem).strip("_-. ")
+
+
+def _part(file: Path) -> str:
+    match = PART_IN_NAME.search(file.stem)
+    return PART_WORDS[match[1].lower()] if match else "test"
+
+
+def _read_file(file: Path) -> ArraySplit:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
+            table = np.loadtxt(file, dtype=np.float32, encoding="utf-8-sig", ndmin=2)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("; use `usecols`")[0].rstrip(".")
+        raise UsageError(
+            f"Could not read {file}: {cause}. Expected UTF-8 text with one example a line: "
+            "its values and then its label, separated by spaces."
+        ) from error
+    return checked_split(table[:, :-1], table[:, -1], str(file), f"The last column of {file}")

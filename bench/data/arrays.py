@@ -1,0 +1,125 @@
+"""Checking a user's arrays and bringing them into one layout."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bench.data.flat import restore_images
+from bench.data.split import ArraySplit, Dataset, Split, compact, usual_augmentation
+from bench.errors import UsageError
+
+Array = Tensor | NDArray[Any]
+ROUNDING = 1e-6  # how far outside [0, 1] resizing or mixing can leave a pixel
+
+
+def split_from_arrays(x: Array, y: Array) -> Split:
+    """Examples already in memory, on the CPU. Floats keep their values and vectors stay vectors."""
+    split = checked_split(x, y, "x", "y")
+    return ArraySplit(split.examples.float(), split.labels) if split.examples.is_floating_point() else split
+
+
+def dataset_from_splits(name: str, splits: Mapping[str, ArraySplit], source: Path, note: str = "") -> Dataset:
+    """The checked "train" and "test" arrays of a file, as bytes where that is exact and as images if they are."""
+    shapes = {split.shape for split in splits.values()}
+    if len(shapes) > 1:
+        raise UsageError(
+            f"In {source}, training examples are {describe_shape(splits['train'].shape)} "
+            f"but test examples are {describe_shape(splits['test'].shape)}. They must match."
+        )
+    examples = [compact(split.examples) for split in splits.values()]
+    flat = examples[0].ndim == 2
+    if flat:
+        examples = restore_images(examples)
+    ready = {part: ArraySplit(x, splits[part].labels) for part, x in zip(splits, examples, strict=True)}
+    classes = max(2, *(int(split.labels.max()) + 1 for split in ready.values()))
+    shape = tuple(examples[0].shape[1:])
+    augmentation = usual_augmentation(shape)
+    return Dataset(name, classes, ready.get("train"), ready.get("test"), augmentation, note, flat and len(shape) == 3)
+
+
+def checked_split(x: Array, y: Array, x_name: str, y_name: str) -> ArraySplit:
+    """Channels first and labels as class numbers; floats keep their precision. The names are for messages."""
+    examples = _channels_first(_pixels(_tensor(x, x_name), x_name), x_name)
+    labels = _class_numbers(_tensor(y, y_name), y_name)
+    if len(examples) != len(labels):
+        raise UsageError(f"{x_name} holds {len(examples):,} examples but {y_name} holds {len(labels):,} labels.")
+    return ArraySplit(examples, labels)
+
+
+def require_memory(stored_bytes: int, source: Path) -> None:
+    needed, free = 2 * stored_bytes, psutil.virtual_memory().available  # converting or selecting makes one copy
+    if needed > free:
+        raise UsageError(
+            f"{source} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "
+            "Save the images as a folder of class folders, which is streamed."
+        )
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    return f"vectors of {shape[0]}" if len(shape) == 1 else "×".join(map(str, shape))
+
+
+def _tensor(values: Array, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        tensor = values.detach().cpu()
+    else:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise UsageError(f"{name} must hold numbers, but holds values of type {array.dtype}.")
+        # torch takes neither a foreign byte order, nor negative strides, nor read-only memory.
+        tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if tensor.numel() == 0:
+        raise UsageError(f"{name} is empty.")
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+def _pixels(x: Tensor, name: str) -> Tensor:
+    if x.dtype == torch.uint8:
+        return x
+    if x.dtype == torch.bool:
+        return x.to(torch.uint8) * 255
+    low, high = x.min().item(), x.max().item()
+    advice = "Give raw pixels, as uint8 or as floats in [0, 1]; normalisation goes in --normalize."
+    if not np.isfinite([low, high]).all():
+        raise UsageError(f"{name} holds NaN or infinite values. {advice}")
+    if x.is_floating_point():
+        if low >= -ROUNDING and high <= 1 + ROUNDING:
+            return x if low >= 0 and high <= 1 else x.clamp(0, 1)
+        cause = "it looks as if it still needs dividing by 255" if low >= 0 and 32 < high <= 255 else "outside [0, 1]"
+        raise UsageError(f"{name} holds floats from {low:.4g} to {high:.4g}: {cause}. {advice}")
+    if low < 0 or high > 255 or high == 1:
+        raise UsageError(f"{name} holds integers from {low} to {high}, so its scale is unclear. {advice}")
+    return x.to(torch.uint8)
+
+
+def _channels_first(x: Tensor, name: str) -> Tensor:
+    if x.ndim == 2:
+        return x
+    if x.ndim == 3:
+        return x[:, None]
+    if x.ndim != 4:
+        raise UsageError(f"{name} has shape {tuple(x.shape)}. Expected NCHW, NHWC, NHW or (examples, features).")
+    first, last = x.shape[1], x.shape[3]
+    channels_last = first not in (1, 3) and (last in (1, 3) or last < min(first, x.shape[2]))
+    return x.permute(0, 3, 1, 2) if channels_last else x
+
+
+def _class_numbers(y: Tensor, name: str) -> Tensor:
+    if y.ndim == 2 and y.shape[1] > 1:
+        if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
+            raise UsageError(f"{name} has shape {tuple(y.shape)} but is not one-hot. Give one class per example.")
+        return y.to(torch.uint8).argmax(1)
+    if y.ndim > 2:
+        raise UsageError(f"{name} has shape {tuple(y.shape)}. Labels are (N,), (N, 1) or one-hot.")
+    y = y.reshape(-1)
+    labels = y.long()
+    wrong = (labels != y) | (labels < 0)
+    if wrong.any():
+        raise UsageError(f"{name} holds the label {y[wrong][0].item():g}. Labels are whole numbers from 0.")
+    return labels

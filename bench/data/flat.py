@@ -1,0 +1,51 @@
+"""Telling flattened images from other vectors, and channel-first order from channel-last."""
+
+import math
+
+import torch
+from torch import Tensor
+
+SMALLEST_SIDE = 8  # tables often have 4, 9, 12 or 16 columns
+SAMPLE_VALUES = 1 << 20
+LEAST_SMOOTHNESS = 0.05  # digits on a background of noise reach about twice this
+
+
+def restore_images(arrays: list[Tensor]) -> list[Tensor]:
+    """Arrays of equally long vectors, all as NCHW if they hold square images, else as they came."""
+    length = arrays[0].shape[1]
+    channels = 1 if math.isqrt(length) ** 2 == length else 3
+    side = math.isqrt(length // channels)
+    if channels * side**2 != length or side < SMALLEST_SIDE:
+        return arrays
+
+    def channels_first(x: Tensor) -> Tensor:
+        return x.reshape(-1, channels, side, side)
+
+    def channels_last(x: Tensor) -> Tensor:
+        return x.reshape(-1, side, side, channels).permute(0, 3, 1, 2)
+
+    sample = torch.cat([_sample(x) for x in arrays])
+    smoothness = {order: _smoothness(order(sample)) for order in (channels_first, channels_last)}
+    order = max(smoothness, key=smoothness.__getitem__)
+    if smoothness[order] > LEAST_SMOOTHNESS + 3 / math.sqrt(sample.numel()):  # three standard errors
+        return [order(x) for x in arrays]
+    # Dense 8-bit values are pixels even if they are noise; word counts are sparse.
+    if all(x.dtype == torch.uint8 for x in arrays) and sample.count_nonzero() > sample.numel() / 2:
+        return [channels_first(x) for x in arrays]
+    return arrays
+
+
+def _sample(x: Tensor) -> Tensor:
+    rows = x[:: math.ceil(x.numel() / SAMPLE_VALUES)]
+    return rows / 255 if rows.dtype == torch.uint8 else rows
+
+
+def _smoothness(images: Tensor) -> float:
+    """How much more a pixel correlates with its neighbour than with any pixel, in the weaker direction.
+
+    Both directions count because neighbouring words in a sorted vocabulary correlate too, but only along the rows.
+    """
+    x = images - (images.mean(0) if len(images) > 1 else 0)
+    x = x - x.mean((2, 3), keepdim=True)
+    across, down = (x[..., 1:] * x[..., :-1]).mean(), (x[..., 1:, :] * x[..., :-1, :]).mean()
+    return float(torch.minimum(across, down) / x.square().mean().clamp_min(1e-12))

@@ -1,0 +1,101 @@
+"""From what the user typed after `--data` to a data set."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.data.amat import amat_files, read_amat
+from bench.data.arrays import describe_shape, split_from_arrays
+from bench.data.folders import read_folder
+from bench.data.images import evaluation_resize
+from bench.data.named import NAMES, read_digits, read_torchvision
+from bench.data.npz import read_npz, read_training_npz
+from bench.data.split import ArraySplit, Dataset, Split
+from bench.errors import UsageError
+
+__all__ = ["dataset_name", "load_dataset", "load_extra", "split_from_arrays"]
+
+
+def load_dataset(
+    source: str,
+    *,
+    data_dir: Path | None = None,
+    image_size: tuple[int, int, int] | None = None,
+    crop_fraction: float = 1.0,
+    interpolation: str = "bilinear",
+    need_train: bool = True,
+) -> Dataset:
+    """A data set by name, an `.npz` file, `.amat` files or a folder of class folders.
+
+    The result has training data if `need_train`, and test data otherwise. `image_size`, `crop_fraction` and
+    `interpolation` are a model's own preprocessing, and apply to folders of images only.
+    """
+    if name := dataset_name(source):
+        return read_digits() if name == "digits" else read_torchvision(name, data_dir, need_train)
+    with _reading(source) as path:
+        if path.is_dir() and not amat_files(path):
+            resize = evaluation_resize(image_size, crop_fraction, interpolation) if image_size else None
+            dataset, train, test = read_folder(path, image_size, resize), "a folder train/", "a folder test/ or val/"
+        elif path.is_dir() or path.suffix.lower() == ".amat":
+            dataset, train, test = read_amat(path), "a file NAME_train.amat", "a file NAME_test.amat"
+        elif path.suffix.lower() == ".npz":
+            dataset, train, test = read_npz(path), "arrays x_train and y_train", "arrays x_test and y_test"
+        else:
+            raise UsageError(f"Cannot read {path}: data is an .npz file, .amat files or a folder of class folders.")
+    if need_train and dataset.train is None:
+        raise UsageError(f"{path} has only test data. Training needs {train}.")
+    if not need_train and dataset.test is None:
+        raise UsageError(f"{path} has only training data. Evaluation needs {test}.")
+    return dataset
+
+
+def load_extra(source: str, shape: tuple[int, ...]) -> Split:
+    """More training examples of `shape`, from an `.npz` file or from a folder, whose images are resized to fit."""
+    with _reading(source) as path:
+        if path.is_dir():
+            dataset = read_folder(path, shape, evaluation_resize(shape, 1.0, "bilinear"))
+        else:
+            dataset = read_training_npz(path)
+    split = dataset.train or dataset.test
+    assert split is not None
+    if isinstance(split, ArraySplit) and split.shape == (math.prod(shape),):
+        return ArraySplit(split.examples.reshape(-1, *shape), split.labels)
+    if split.shape != tuple(shape):
+        raise UsageError(
+            f"The extra examples in {path} are {describe_shape(split.shape)}, "
+            f"but the training examples are {describe_shape(shape)}."
+        )
+    return split
+
+
+def dataset_name(source: str) -> str | None:
+    """The known data set that `source` spells, such as "cifar10" for "CIFAR-10"; None for a path."""
+    return {_letters(name): name for name in NAMES}.get(_letters(source))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[Path]:
+    path = Path(source).expanduser()
+    try:
+        if not source or not path.exists():
+            raise UsageError(_not_found(source, path))
+        yield path
+    except OSError as error:
+        raise UsageError(f"Could not read {error.filename or path}: {error.strerror}.") from error
+
+
+def _not_found(source: str, path: Path) -> str:
+    beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    known = () if path.suffix or len(path.parts) > 1 else NAMES
+    close = difflib.get_close_matches(source.lower(), known, 1) or [
+        str(path.parent / name) for name in difflib.get_close_matches(path.name, beside, 1, 0.8)
+    ]
+    hint = f"did you mean {close[0]}?" if close else f"give a path or one of {', '.join(NAMES)}."
+    return f"There is no data set, file or folder {source!r}; {hint}"

@@ -1,0 +1,107 @@
+"""Labelled examples, served by the batch as float32 in [0, 1]."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+VALUES_PER_CHUNK = 1 << 20
+
+
+class Split(ABC):
+    """Examples of one `shape`, (C, H, W) or (features,), with int64 `labels` on the CPU."""
+
+    shape: tuple[int, ...]
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        """A new contiguous float32 batch on the split's device. `indices` may be there or on the CPU."""
+        batch = self._stored(indices).contiguous()
+        if batch.dtype != torch.uint8:
+            return batch
+        return batch.float().div_(255) if batch.is_cpu else _levels(batch.device)[batch.int()]
+
+    def digest(self) -> str:
+        """The SHA-256 of the examples and labels in order, whatever format they came in."""
+        sha = hashlib.sha256(repr((len(self), *self.shape)).encode())
+        sha.update(self.labels.numpy().tobytes())
+        for indices in torch.arange(len(self)).split(_rows_per_chunk(self.shape)):
+            sha.update(compact(self._stored(indices).cpu()).contiguous().numpy().tobytes())
+        return sha.hexdigest()
+
+    @abstractmethod
+    def select(self, indices: Tensor) -> "Split":
+        """These examples, in this order."""
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> "Split":
+        """The same examples, delivered on `device`."""
+
+    @abstractmethod
+    def _stored(self, indices: Tensor) -> Tensor:
+        """A copy of these examples on the split's device, as uint8 or float32."""
+
+
+class ArraySplit(Split):
+    """Examples resident in one tensor: uint8, or float32 in [0, 1]."""
+
+    def __init__(self, examples: Tensor, labels: Tensor) -> None:
+        self.examples = examples
+        self.labels = labels
+        self.shape = tuple(examples.shape[1:])
+
+    def select(self, indices: Tensor) -> "ArraySplit":
+        return ArraySplit(self._stored(indices), self.labels[indices.cpu()])
+
+    def to(self, device: torch.device | str) -> "ArraySplit":
+        return ArraySplit(self.examples.to(device), self.labels)
+
+    def _stored(self, indices: Tensor) -> Tensor:
+        return self.examples[indices.to(self.examples.device)]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    classes: int
+    train: Split | None
+    test: Split | None
+    augmentation: str  # the default for training
+    note: str = ""  # a caveat that results on this data should repeat
+    stored_flat: bool = False  # the images came as vectors, so a model may expect them that way
+
+
+def usual_augmentation(shape: tuple[int, ...]) -> str:
+    return "crop-flip" if len(shape) == 3 and shape[0] == 3 else "none"
+
+
+def compact(examples: Tensor) -> Tensor:
+    """CPU `examples` as uint8 if every value is k/255, else as float32."""
+    if examples.dtype == torch.uint8:
+        return examples
+    levels = torch.empty_like(examples, dtype=torch.uint8)
+    rows = _rows_per_chunk(examples.shape[1:])
+    for chunk, target in zip(examples.split(rows), levels.split(rows), strict=True):
+        nearest = chunk.float().mul(255).round_()
+        # Dividing by 255 and multiplying by 1/255 differ in the last bit.
+        if (nearest.div(255).to(chunk.dtype) - chunk).abs_().max().item() > torch.finfo(torch.float32).eps:
+            return examples.float()
+        target.copy_(nearest)
+    return levels
+
+
+def _rows_per_chunk(shape: tuple[int, ...]) -> int:
+    return max(1, VALUES_PER_CHUNK // math.prod(shape))
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    """k/255 as the CPU computes it: a GPU multiplies by the reciprocal, which rounds differently."""
+    return (torch.arange(256, dtype=torch.float32, device="cpu") / 255).to(device)
