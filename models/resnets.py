@@ -31,9 +31,9 @@ class BasicBlock(nn.Module):
         self.act = activation()
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.act(self.bn1(self.conv1(x)))
-        out = self.act(self.bn2(self.conv2(out)) + self.shortcut(x))
-        return out
+        out = self.act(self.bn1(self.conv1(x)))
+        merged: Tensor = self.act(self.bn2(self.conv2(out)) + self.shortcut(x))
+        return merged
 
 
 class Bottleneck(nn.Module):
@@ -47,10 +47,10 @@ class Bottleneck(nn.Module):
         self.act = activation()
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.act(self.bn1(self.conv1(x)))
+        out = self.act(self.bn1(self.conv1(x)))
         out = self.act(self.bn2(self.conv2(out)))
-        out = self.act(self.bn3(self.conv3(out)) + self.shortcut(x))
-        return out
+        merged: Tensor = self.act(self.bn3(self.conv3(out)) + self.shortcut(x))
+        return merged
 
 
 class ResNet(nn.Module):

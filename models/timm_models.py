@@ -33,7 +33,7 @@ def pretrained_timm_network(name: str) -> tuple[nn.Module, dict[str, Any]]:
         network = timm.create_model(name, pretrained=True)
     except Exception as error:
         raise ModelError(f"timm could not get pretrained weights for {name} ({cause(error)}).") from error
-    return network, timm.data.resolve_model_data_config(network)
+    return network, {"fixed_input_size": False} | network.pretrained_cfg | timm.data.resolve_model_data_config(network)
 
 
 def _known_name(name: str) -> str:

@@ -1,0 +1,44 @@
+"""What is known about a model before the data is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .checkpoint import Card
+from .normalization import Normalization
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """Resize the shorter side to size / crop_fraction, then crop the centre."""
+
+    size: tuple[int, int, int]
+    crop_fraction: float
+    interpolation: str
+
+    @classmethod
+    def from_timm(cls, config: dict[str, Any]) -> "ImageFormat":
+        channels, height, width = config["input_size"]
+        return cls((channels, height, width), config["crop_pct"], config["interpolation"])
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The first of two steps: the data's size can depend on the model, and the network on the data."""
+
+    name: str
+    load: Callable[[tuple[int, ...], int], tuple[nn.Module, str]] = field(repr=False)
+    card: Card | None = None
+    normalization: Normalization | None = None  # None is unknown; NONE is known to need none
+    image_format: ImageFormat | None = None
+    norm: str | None = None
+    notices: list[str] = field(default_factory=list)
+
+    def build(self, shape: tuple[int, ...], classes: int) -> tuple[nn.Module, str]:
+        """The bare network with its weights (fp32, CPU, eval mode), and its architecture's name."""
+        network, arch = self.load(tuple(shape), classes)
+        if self.normalization:
+            self.normalization.check_fits(shape)
+        return network.float().cpu().eval(), arch

@@ -1,0 +1,130 @@
+"""The RobustBench model zoo, through the robustbench package."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import os
+import pickle
+import re
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+from torch import nn
+
+from .errors import ModelError
+from .model_source import ImageFormat, ModelSource
+from .normalization import NONE
+from .weight_files import check_is_checkpoint, explain_load_failure, plain_data_allowed
+from .wording import cause, did_you_mean, dimensions, listing
+
+_CLASSES = {"cifar10": 10, "cifar100": 100, "imagenet": 1000}
+_CIFAR = ImageFormat((3, 32, 32), 1.0, "bilinear")
+_PREPROCESSING = {
+    "Res256Crop224": ImageFormat((3, 224, 224), 0.875, "bilinear"),
+    "BicubicRes256Crop224": ImageFormat((3, 224, 224), 0.875, "bicubic"),
+    "Res224": ImageFormat((3, 224, 224), 1.0, "bilinear"),
+    "Crop288": ImageFormat((3, 288, 288), 1.0, "bilinear"),
+}
+
+
+class _Entry(NamedTuple):
+    dataset: str
+    threat: str
+    name: str
+    preprocessing: str | None
+
+    def __str__(self) -> str:
+        return f"{self.dataset}/{self.threat}/{self.name}"
+
+    @property
+    def image_format(self) -> ImageFormat:
+        return _PREPROCESSING[self.preprocessing or "Res256Crop224"] if self.dataset == "imagenet" else _CIFAR
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("BENCH_ROBUSTBENCH_DIR") or "~/.cache/bench/robustbench").expanduser()
+
+
+def open_zoo_model(name: str, norm: str | None, dataset: str | None, trust_pickle: bool) -> ModelSource:
+    """`name` is NAME, or in full DATASET/THREAT/NAME."""
+    entries = _matching_entries(name, norm, dataset)
+    first = entries[0]
+
+    def load(shape: tuple[int, ...], classes: int) -> tuple[nn.Module, str]:
+        # Where the data's name did not tell the data sets apart, its images and labels do.
+        fitting = [entry for entry in entries if entry.image_format.size == shape]
+        if not fitting:
+            sizes = " or ".join(f"{dimensions(entry.image_format.size)} (robustbench:{entry})" for entry in entries)
+            raise ModelError(f"{first.name} takes images of {sizes}, but the data's are {dimensions(shape)}.")
+        entry = next((entry for entry in fitting if _CLASSES[entry.dataset] >= classes), fitting[-1])
+        return _load(entry, trust_pickle), f"robustbench:{entry}"
+
+    formats = {entry.image_format for entry in entries}
+    notices = [f"Using the zoo's {' or '.join(map(str, entries))}" + (", by the data." if entries[1:] else ".")]
+    if len(entries) == 1 and first.preprocessing in ("Res224", "Crop288"):
+        notices.append(f"Images are resized and centre-cropped, which differs from the zoo's {first.preprocessing}.")
+    return ModelSource(
+        first.name,
+        load,
+        normalization=NONE,  # the zoo's networks normalise inside
+        image_format=formats.pop() if len(formats) == 1 else None,
+        norm=first.threat.lower() if first.threat in ("L2", "Linf") else None,
+        notices=notices,
+    )
+
+
+def import_robustbench() -> Any:
+    """The package imports two modules that are usually absent, and that its zoo does not use."""
+    if importlib.util.find_spec("robustbench") is None:
+        raise ModelError('The zoo needs the robustbench extra: run `pip install ".[robustbench]"` in a clone of bench.')
+    absent = [name for name in ("pkg_resources", "autoattack", "autoattack.state") if name not in sys.modules]
+    sys.modules.update({name: mock.MagicMock() for name in absent})
+    try:
+        return importlib.import_module("robustbench")
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+def _matching_entries(name: str, norm: str | None, dataset: str | None) -> list[_Entry]:
+    zoo = [
+        _Entry(data.value, threat.value, listed, details.get("preprocessing"))
+        for data, threats in import_robustbench().model_zoo.model_dicts.items()
+        for threat, models in threats.items()
+        for listed, details in models.items()
+    ]
+    entries = [entry for entry in zoo if name.lower() in (entry.name.lower(), str(entry).lower())]
+    if not entries:
+        hint = did_you_mean(name, [str(entry) if "/" in name else entry.name for entry in zoo])
+        raise ModelError(f"The RobustBench zoo has no model '{name}'.{hint}")
+    named = re.search("cifar100|cifar10|imagenet", re.sub("[-_ ]", "", dataset or "").lower())
+    entries = [entry for entry in entries if named and entry.dataset == named[0]] or entries
+    entries = [entry for entry in entries if entry.threat.lower() == norm] or entries
+    entries = [entry for entry in entries if entry.threat in ("L2", "Linf")] or entries
+    if len({entry.threat for entry in entries}) > 1:
+        raise ModelError(f"The zoo lists {listing([str(entry) for entry in entries])}: pass --norm or the full name.")
+    return entries
+
+
+def _load(entry: _Entry, trust_pickle: bool) -> nn.Module:
+    path = cache_folder() / f"{entry}.pt"
+    for cached in path.parent.glob(f"{path.name}*"):  # an ensemble has one file for each member
+        check_is_checkpoint(cached)
+    # The package calls torch.load with its defaults, which these variables decide.
+    switches = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": str(int(trust_pickle))}
+    try:
+        with mock.patch.dict(os.environ, switches), plain_data_allowed(), contextlib.redirect_stdout(io.StringIO()):
+            network: nn.Module = import_robustbench().load_model(
+                entry.name, cache_folder(), entry.dataset, entry.threat
+            )
+    except pickle.UnpicklingError as error:
+        check_is_checkpoint(path)
+        raise explain_load_failure(error, str(path)) from error
+    except Exception as error:
+        raise ModelError(
+            f"robustbench could not load {entry} ({cause(error)}). Its weights belong in {path}."
+        ) from error
+    return network
