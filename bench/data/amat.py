@@ -13,9 +13,7 @@ from bench.data.split import ArraySplit, Dataset
 from bench.errors import UsageError
 
 IMAGE_SHAPE = (1, 28, 28)  # of every public set, some of which are too noisy to recognise as images
-PART_IN_NAME = re.compile(
-    rf"(?:^|[\W_]+)({'|'.join(PART_WORDS)})(?:[\W_]*valid)?(?![a-z])(?!.*(?<![a-z])(?:train|test))", re.IGNORECASE
-)
+PART_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(PART_WORDS)})(?:[\W_]*valid)?(?![a-z])", re.IGNORECASE)
 
 
 def amat_files(folder: Path) -> list[Path]:
@@ -43,12 +41,14 @@ def read_amat(path: Path) -> Dataset:
 
 
 def _name(file: Path) -> str:
-    return PART_IN_NAME.sub("", file.stem).strip("_-. ")
+    """The file's name without its last word for a part: what both files of a pair share."""
+    words = list(PART_IN_NAME.finditer(file.stem))
+    return (file.stem[: words[-1].start()] + file.stem[words[-1].end() :]).strip("_-. ") if words else file.stem
 
 
 def _part(file: Path) -> str:
-    match = PART_IN_NAME.search(file.stem)
-    return PART_WORDS[match[1].lower()] if match else "test"
+    words = PART_IN_NAME.findall(file.stem)
+    return PART_WORDS[words[-1].lower()] if words else "test"
 
 
 def _read_file(file: Path) -> ArraySplit:

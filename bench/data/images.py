@@ -82,13 +82,13 @@ def shared_shape(files: Iterable[str]) -> tuple[int, int, int]:
 
 @contextmanager
 def _opened(file: str) -> Iterator["Image"]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(file) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        cause = "damaged, or in an unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "damaged, or in an unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise UsageError(f"Could not read the image {file} ({cause}). Replace or remove it.") from error
 
 

@@ -33,7 +33,13 @@ def read_npz(path: Path) -> Dataset:
 
 def read_training_npz(path: Path) -> Dataset:
     """Training data only, which the arrays that name no part then are."""
-    return _read(path, lambda parts: {"train": parts.get("train") or parts.get("")})
+
+    def choose(parts: Mapping[str, Keys]) -> dict[str, Keys | None]:
+        if parts and parts.keys() <= {"test", "val"}:
+            raise UsageError(f"{path} has only test data. Training needs arrays x_train and y_train, or x and y.")
+        return {"train": parts.get("train") or parts.get("")}
+
+    return _read(path, choose)
 
 
 def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys | None]]) -> Dataset:
@@ -50,6 +56,7 @@ def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys |
             require_memory(sum(_stored_bytes(archive, name, path) for name in used), path)
             notes = [name for name in names if name.casefold() == "note"]
             arrays = {name: npy.read_array(archive.open(f"{name}.npy")) for name in used + notes}
+            note = " ".join(text for name in notes for text in arrays[name].astype(str).flat)
     except UsageError:
         raise
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -58,7 +65,6 @@ def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys |
         part: checked_split(arrays[keys["x"]], arrays[keys["y"]], f"{keys['x']} in {path}", f"{keys['y']} in {path}")
         for part, keys in chosen.items()
     }
-    note = " ".join(text for name in notes for text in arrays[name].astype(str).flat)
     return dataset_from_splits(path.stem, splits, path, note)
 
 

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from bench.data.flat import restore_images
+from bench.data.loading import load_dataset
+
+
+def restored(x):
+    return restore_images([x.reshape(len(x), -1)])[0]
+
+
+@pytest.mark.parametrize("count", [1, 10, 5000])
+def test_real_photographs_in_either_order(cifar10_npz, count):
+    x = load_dataset(str(cifar10_npz)).test.examples[:count]
+    assert torch.equal(restored(x), x)
+    assert torch.equal(restored(x.permute(0, 2, 3, 1)), x)
+
+
+def test_digits_even_on_noise():
+    digits = load_dataset("digits").test.examples
+    assert torch.equal(restored(digits), digits)
+    large = torch.nn.functional.interpolate(digits, size=28, mode="bilinear")
+    assert restored(torch.maximum(large, torch.rand_like(large))).shape == large.shape
+
+
+@pytest.mark.parametrize("documents", [20, 2000])
+@pytest.mark.parametrize("words", [784, 3072, 1000])
+def test_word_weights_stay_vectors(documents, words):
+    frequency, length = 0.5 / torch.randperm(words).add(1).sqrt(), torch.rand(documents, 1) * 4
+    present = (torch.rand(documents, words) < frequency * length).float()
+    with_bigrams = present + present.roll(1, 1)
+    for counts in (present, with_bigrams):
+        assert restored(torch.nn.functional.normalize(counts * -frequency.log())).shape == (documents, words)
+
+
+def test_tables_stay_vectors():
+    assert restored(torch.rand(100, 1).expand(100, 16)).shape == (100, 16)
+    assert restored((torch.rand(100, 1) + torch.rand(100, 64)) / 2).shape == (100, 64)
+
+
+def test_dense_bytes_are_pixels_even_without_structure():
+    x = torch.randint(256, (20, 3, 8, 8), dtype=torch.uint8)
+    assert torch.equal(restored(x), x)
