@@ -7,7 +7,7 @@ from torch import Tensor
 
 SMALLEST_SIDE = 8  # tables often have 4, 9, 12 or 16 columns
 SAMPLE_VALUES = 1 << 20
-LEAST_SMOOTHNESS = 0.05  # digits on a background of noise reach about twice this
+LEAST_SMOOTHNESS = 0.02  # a small digit on a background of noise reaches 0.03
 
 
 def restore_images(arrays: list[Tensor]) -> list[Tensor]:

@@ -19,7 +19,7 @@ def test_real_photographs_in_either_order(cifar10_npz, count):
 def test_digits_even_on_noise():
     digits = load_dataset("digits").test.examples
     assert torch.equal(restored(digits), digits)
-    large = torch.nn.functional.interpolate(digits, size=28, mode="bilinear")
+    large = torch.nn.functional.pad(torch.nn.functional.interpolate(digits, size=16, mode="bilinear"), (6,) * 4)
     assert restored(torch.maximum(large, torch.rand_like(large))).shape == large.shape
 
 
