@@ -1,0 +1,123 @@
+"""bench leaderboard: rank stored results, and write them as tables and a page."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import rich.table
+    from rich.console import Console, JustifyMethod
+    from rich.text import Text
+
+    from bench.leaderboard import Report
+    from bench.leaderboards.render.table import Column, Table
+
+WIDE = 110  # terminal columns from which every table column is shown
+NAME = 11  # the least width that a name is folded to
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="*", type=Path, default=[Path("runs")], help="result files, or folders to search (default: runs)"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="the folder for the tables and page (default: <first path>/leaderboard)"
+    )
+    parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if the files are stale")
+
+
+def run(args: Namespace) -> int:
+    from rich.console import Console
+
+    from bench.leaderboard import leaderboard
+
+    first = args.paths[0]
+    out = args.out or (first.parent if first.is_file() else first) / "leaderboard"
+    report = leaderboard(args.paths, out, check=args.check)
+    console = Console(stderr=args.json)
+    if args.check:
+        lines = [f"Stale: {path}" for path in report.stale]
+        lines.append("Run the same command without --check to update." if lines else f"{out} is up to date.")
+        console.out("\n".join(lines), highlight=False)
+    else:
+        show(report, console)
+    if args.json:
+        sys.stdout.write(json.dumps(report.to_dict()) + "\n")
+    return 1 if report.stale else 0
+
+
+def show(report: Report, console: Console) -> None:
+    from bench.leaderboards.render.measured import measured_tables
+    from bench.leaderboards.render.published import published_tables
+
+    for board in report.boards:
+        ranking, *differences = measured_tables(board)
+        _show_table(ranking, console, board.warnings)
+        for table in [*differences, *(table.top(8) for table in published_tables(board))]:
+            _show_table(table, console, [])
+    if report.out and report.written:
+        console.out(f"\nWrote {report.out / 'index.html'}, with Markdown, LaTeX, CSV and JSON.", highlight=False)
+
+
+def _show_table(table: Table, console: Console, warnings: list[str]) -> None:
+    from rich.text import Text
+
+    from bench.leaderboards.text import plain
+
+    console.print()
+    console.print(Text(plain(table.title), style="bold underline"), Text(plain(table.caption)), sep="\n")
+    for warning in warnings:
+        console.print(Text(plain(warning), style="yellow"))
+    for grid in _grids(table, console.width):
+        console.print(grid)
+    for note in table.notes:
+        console.print(Text(plain(note), style="red" if note.startswith("†") else "dim"))
+
+
+def _grids(table: Table, width: int) -> Iterator[rich.table.Table]:
+    """Names fold but figures never do: those that do not fit go on in a second grid, beside the same names."""
+    import rich.table
+    from rich import box
+
+    narrow = width < WIDE
+    gap = 1 if narrow else 3
+    columns = [column for column in table.columns if not (narrow and column.minor)]
+    stacked = narrow and len(columns) > 6
+    texts = [_texts(column, stacked) for column in columns]
+    widths = [max(line.cell_len for text in column for line in text.split()) for column in texts]
+    folds = [not column.numeric and size > NAME for column, size in zip(columns, widths, strict=True)]
+    needs = [gap + (NAME if fold else size) for fold, size in zip(folds, widths, strict=True)]
+
+    first_figure = next(index for index, column in enumerate(columns) if index and column.numeric)
+    parts = [list(range(first_figure + 1))]
+    for index in range(first_figure + 1, len(columns)):
+        if sum(needs[shown] for shown in [*parts[-1], index]) - gap > width:
+            parts.append(list(range(first_figure)))
+        parts[-1].append(index)
+    for part in parts:
+        grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap // 2))
+        for index in part:
+            side: JustifyMethod = "right" if columns[index].numeric else "left"
+            grid.add_column(texts[index][0], justify=side, overflow="fold", no_wrap=not folds[index])
+        for row in zip(*(texts[index][1:] for index in part), strict=True):
+            grid.add_row(*row)
+        yield grid
+
+
+def _texts(column: Column, stacked: bool) -> list[Text]:
+    """The heading, then the cells. Stacked, each takes more lines and less width."""
+    from rich.text import Text
+
+    from bench.leaderboards.text import plain
+
+    space = "\n" if stacked else " "
+    texts = [Text(column.heading.replace(" ", space))]
+    for cell in column.cells:
+        aside = space + plain(cell.aside) if cell.aside else ""
+        texts.append(Text.assemble((plain(cell.text), "bold" if cell.best else ""), (aside, "dim")))
+    return texts

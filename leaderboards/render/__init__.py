@@ -1,0 +1,23 @@
+"""Boards as files. The same boards always give the same bytes."""
+
+from collections.abc import Sequence
+
+from ..boards import Board
+from .latex import latex_text
+from .markdown import markdown_text
+from .page import page_text
+from .robustbench import robustbench_files
+from .summary import csv_text, json_text, summarise
+
+
+def render_files(boards: Sequence[Board]) -> dict[str, bytes]:
+    """Every output, by its path inside the output folder."""
+    texts = {
+        "index.html": page_text(boards),
+        "leaderboard.md": markdown_text(boards),
+        "leaderboard.tex": latex_text(boards),
+        "leaderboard.csv": csv_text(boards),
+        "leaderboard.json": json_text(summarise(boards)),
+        **robustbench_files(boards),
+    }
+    return {name: text.encode(errors="replace") for name, text in texts.items()}

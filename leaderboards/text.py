@@ -1,0 +1,49 @@
+"""How numbers and names are written, the same in every format."""
+
+import hashlib
+import math
+import re
+import unicodedata
+from typing import Any
+
+NORMS = {"l2": "ℓ2", "linf": "ℓ∞"}
+
+
+def plain(text: str) -> str:
+    """One line, without the control characters that would steer a terminal or end a table row."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def slug(text: str) -> str:
+    """A part of a file name or an anchor."""
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9]+", "-", letters)[:60].strip("-") or "unnamed"
+
+
+def digest(*parts: str | float) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
+
+
+def radius(eps: float) -> str:
+    levels = eps * 255
+    return f"{round(levels)}/255" if 0 < eps < 1 and math.isclose(levels, round(levels)) else f"{eps:g}"
+
+
+def setting(key: str, value: Any) -> str:
+    if isinstance(value, float):
+        return radius(value) if key in ("eps", "step") else f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def signed(points: float) -> str:
+    return f"{points:+z.2f}".replace("-", "−")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,113 @@
+import io
+import json
+import subprocess
+import sys
+from argparse import ArgumentParser
+
+import pytest
+from rich.console import Console
+
+from bench.cli import leaderboard as command
+from bench.errors import UsageError
+from bench.leaderboard import leaderboard
+from bench.leaderboards.errors import ResultError
+
+from .synthetic import result, save, sweep, training
+
+
+def run(*arguments):
+    parser = ArgumentParser()
+    parser.add_argument("--json", action="store_true")
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(list(map(str, arguments))))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_results_are_found_in_folders_through_links_and_by_name(tmp_path):
+    save(tmp_path / "runs/deep/down", result("a"))
+    save(tmp_path / "elsewhere", result("b"))
+    (tmp_path / "runs/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "runs/loop").symlink_to(tmp_path / "runs")
+    (tmp_path / "runs/config.json").write_text("{}")
+    (tmp_path / "c.json").write_text(json.dumps(result("c").to_dict()), encoding="utf-8-sig")
+    before = contents(tmp_path)
+    (board,) = leaderboard([tmp_path / "runs", str(tmp_path / "c.json")]).boards
+    assert [row.label for row in board.rows] == ["a", "b", "c"]
+    assert contents(tmp_path) == before
+
+
+def test_every_unreadable_result_is_named_and_nothing_is_written(tmp_path):
+    newer = json.dumps(result().to_dict() | {"format": 99}).encode()
+    damaged = {"cut": newer[:50], "empty": b"", "binary": b"\x80\x81", "list": b"[]", "newer": newer}
+    for name, content in damaged.items():
+        (tmp_path / f"{name}.result.json").write_bytes(content)
+    with pytest.raises(ResultError) as error:
+        leaderboard([save(tmp_path, result()), tmp_path / "missing"], tmp_path / "out")
+    assert all(f"{name}.result.json" in str(error.value) for name in damaged)
+    assert "missing" in str(error.value)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_without_results_is_a_mistake(tmp_path):
+    with pytest.raises(UsageError, match="bench eval"):
+        leaderboard([tmp_path])
+
+
+def test_check_finds_missing_changed_and_left_over_files(tmp_path):
+    save(tmp_path, result("kept", autoattack="1100"))
+    (gone,) = contents(save(tmp_path / "gone", result("gone", autoattack="1000")))
+    assert run(tmp_path, "--out", tmp_path, "--check") == 1
+    assert run(tmp_path, "--out", tmp_path) == 0
+    users_own = tmp_path / "robustbench/cifar10/L2/mine.json"
+    users_own.write_text("{}")
+    assert run(tmp_path, "--out", tmp_path, "--check") == 0
+
+    (tmp_path / "leaderboard.md").write_text("edited")
+    assert leaderboard([tmp_path], tmp_path, check=True).stale == [tmp_path / "leaderboard.md"]
+    gone.unlink()
+    before = contents(tmp_path)
+    (left_over,) = tmp_path.glob("robustbench/*/*/gone-*.json")
+    assert left_over in leaderboard([tmp_path], tmp_path, check=True).stale
+    assert contents(tmp_path) == before
+
+    assert leaderboard([tmp_path], tmp_path).removed == [left_over]
+    assert users_own.exists()
+    assert run(tmp_path, "--out", tmp_path, "--check") == 0
+
+
+def test_defaults_and_json(tmp_path, monkeypatch, capsys):
+    save(tmp_path / "runs", result())
+    monkeypatch.chdir(tmp_path)
+    assert run("--json") == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["boards"][0]["rows"][0]["accuracy"]["pgd20"]["mean"] == 50
+    assert "PGD-20" in printed.err
+    assert (tmp_path / "runs/leaderboard/index.html").is_file()
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_the_terminal_loses_no_figure(tmp_path, width):
+    outcomes = {"standard": False, "pgd20": "1" * 7 + "0" * 4, "fast": "1" * 6 + "0" * 5}
+    runs = [
+        result("r", training(outer=outer, seed=seed, extra_data="generated-images"), **outcomes, autoattack=kept)
+        for outer, seed, kept in [("msgd", 0, "110"), ("msgd", 1, "1100000"), ("engm-fast", 0, "100")]
+    ]
+    console = Console(width=width, file=io.StringIO())
+    command.show(leaderboard([save(tmp_path, *runs, result("[red]\x1b[2J", **outcomes))]), console)
+    text = console.file.getvalue()
+    assert max(map(len, text.splitlines())) <= width
+    assert "…" not in text and "\x1b" not in text
+    for figure in ["[red]", "100.00", "63.64", "54.55", "28.0–78.7", "66.67", "28.57", "13 min", "ENGM-fast"]:
+        assert figure in text
+
+
+def test_another_process_writes_the_same_bytes_without_torch(tmp_path):
+    leaderboard([save(tmp_path, *sweep(seeds=2, examples=120, epochs=3))], tmp_path)
+    script = (
+        "import sys; from bench.leaderboard import leaderboard;"
+        "print(leaderboard(sys.argv[1:], sys.argv[1], check=True).stale, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[] False\n"

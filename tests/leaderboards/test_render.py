@@ -1,0 +1,123 @@
+import csv
+import html
+import io
+import json
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from bench.leaderboards.boards import make_boards
+from bench.leaderboards.render import render_files
+
+from .synthetic import SOFTMAX, result, sweep, training
+
+NAME = r"=<script>a|b_c_ 5% [red] *x* $y$ \z & {#} `q` ../é"
+
+
+def rendered(*results):
+    return {name: content.decode() for name, content in render_files(make_boards(results)).items()}
+
+
+def entries(files):
+    return {name: json.loads(text) for name, text in files.items() if name.startswith("robustbench/")}
+
+
+def test_order_and_copies_do_not_change_a_byte():
+    results = list(sweep(seeds=2, examples=120, epochs=3))
+    assert rendered(*results) == rendered(*reversed(results), results[0])
+
+
+def test_the_table_has_the_shape_of_the_papers():
+    runs = [
+        result(outer, training(outer=outer, seed=seed), pgd20=kept, autoattack=kept)
+        for outer, seed, kept in [("msgd", 0, "1000"), ("msgd", 1, "1100"), ("engm", 0, "1110"), ("engm", 1, "1110")]
+    ]
+    files = rendered(*runs)
+    assert "| # | Method | Outer | Natural | PGD-20 | AA | 95% CI | Last PGD-20 | Overfit (%) | Train time |" in (
+        markdown := files["leaderboard.md"]
+    )
+    assert "| 2 | AT | MSGD | **100.00** ±0.00 | 37.50 ±17.68 | 37.50 ±17.68 |" in markdown
+    assert r"& \textbf{75.00} $\pm$0.00 &" in files["leaderboard.tex"]
+    assert files["leaderboard.tex"].isascii()
+    records = list(csv.DictReader(io.StringIO(files["leaderboard.csv"])))
+    assert [(record["outer"], record["autoattack"], record["fast"]) for record in records] == [
+        ("engm", "75.0", ""),
+        ("msgd", "37.5", ""),
+    ]
+    assert json.loads(files["leaderboard.json"])["boards"][0]["engm_minus_msgd"][0]["robust"]["mean"] == 37.5
+
+
+def test_a_column_never_mixes_samples():
+    markdown = rendered(result("a", pgd20="1110", autoattack="1000"), result("b", pgd20="1111", autoattack="11"))[
+        "leaderboard.md"
+    ]
+    assert "| AA (first 2) | AA |" in markdown
+    assert re.search(r"\| a \|.*\| 50.00 \| 25.00 \|", markdown)
+    assert re.search(r"\| b \|.*\| \*\*100.00\*\* \| – \|", markdown)
+
+
+@pytest.mark.parametrize("name", ["leaderboard.md", "leaderboard.tex", "index.html"])
+def test_caveats_reach_every_document(name):
+    outcomes = {"note": "Too few digits.", "standard": False, "pgd20": "1100", "fast": "1100", "autoattack": "10"}
+    results = [result("r", training(outer=outer, epochs=3), **outcomes) for outer in ("msgd", "engm")]
+    text = rendered(*results, result(flags=[SOFTMAX], **outcomes))[name]
+    for phrase in ["Too few digits.", "AA (first 2, non-standard)", SOFTMAX.message, "seed noise is unknown",
+                   "neither confirm nor refute", "missed 3 of", "Not measured here"]:  # fmt: skip
+        assert phrase in text
+
+
+def test_a_flagged_row_is_never_bold():
+    results = [result("a", flags=[SOFTMAX], pgd20="1111"), result("b", pgd20="1110"), result("c")]
+    markdown = rendered(*results)["leaderboard.md"]
+    assert "| – | a † | 100.00 | 100.00 |" in markdown
+    assert "**75.00**" in markdown
+
+
+@pytest.mark.parametrize(
+    ("data", "norm", "rows"),
+    [("cifar10", "l2", [8, 21]), ("CIFAR-10", "linf", [99]), ("cifar100", "l2", [8]), ("digits", "l2", [])],
+)
+def test_published_tables_match_the_board_and_stay_out_of_it(data, norm, rows):
+    (board,) = json.loads(rendered(result(data=data, norm=norm))["leaderboard.json"])["boards"]
+    assert [len(table["rows"]) for table in board["published"]] == rows
+    assert len(board["rows"]) == 1
+
+
+def test_names_stay_text():
+    files = rendered(result(NAME + "\nend", data=NAME, note=NAME, autoattack="1100"))
+    page = MarkdownIt("commonmark").enable("table").render(files["leaderboard.md"])
+    assert f">{html.escape(NAME, quote=False)} end</td>" in page
+    assert "<script>a" not in page + files["index.html"]
+    assert (
+        r"=\textless{}script\textgreater{}a\textbar{}b\_c\_ 5\% {[}red{]} {*}x{*} \$y\$ \textbackslash{}z \& \{\#\}"
+        in files["leaderboard.tex"]
+    )
+    assert next(csv.DictReader(io.StringIO(files["leaderboard.csv"])))["label"] == f"'{NAME} end"
+    (path,) = entries(files)
+    assert re.fullmatch(r"robustbench/[\w-]+/L2/[\w-]+\.json", path)
+
+
+def test_non_finite_numbers_leave_valid_json():
+    history = [{"epoch": 1.0, "loss": float("nan"), "val_robust": 3.0}]
+    files = rendered(result(run=training(history, outer="engm", alpha=float("inf"))))
+    assert json.loads(files["leaderboard.json"])["boards"][0]["rows"][0]["settings"]["alpha"] == "inf"
+    assert '"loss":[null]' in files["index.html"]
+
+
+def test_robustbench_entries_need_standard_autoattack():
+    threat = {"norm": "linf", "eps": 8 / 255}
+    found = entries(
+        rendered(
+            result("full", training(extra_data="edm"), **threat, pgd20="1110", autoattack="1100"),
+            result("part", **threat, flags=[SOFTMAX], pgd20="1011", autoattack="11"),
+            result("odd", **threat, standard=False, autoattack="1100"),
+            result("fast", **threat, fast="1100"),
+        )
+    )
+    assert all(path.startswith("robustbench/cifar10/Linf/") for path in found)
+    full, part = sorted(found.values(), key=lambda entry: entry["name"])
+    assert (full["eps"], full["clean_acc"], full["autoattack_acc"]) == ("8/255", "100.00", "50.00")
+    assert full["additional_data"] and not full["unreliable"] and "external" not in full
+    assert (part["autoattack_acc"], part["external"], part["unreliable"]) == ("100.00", "50.00", True)
+    assert "subset, the first 2" in part["footnote"]
