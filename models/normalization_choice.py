@@ -10,10 +10,10 @@ from .normalization import NAMED, NONE, Normalization, Normalized
 from .wording import cause, dimensions
 
 _BY_CHANNELS = {3: ("cifar10", "cifar10-narrow", "cifar100", "imagenet", "half"), 1: ("mnist", "half")}
-_BATCH, _ROUND = 50, 250
-_SIGNIFICANCE = 0.001
-# A wrong normalisation can be truly more accurate: extra contrast gains a robust model a point or two.
-_MARGIN = 0.03
+_BATCH, _ROUND = 50, 100
+_STANDARD_ERRORS = 3
+# Too much contrast can make an underfitted (so any robust) model truly more accurate, by a few points.
+_MARGIN, _MARGIN_WITH_MORE_CONTRAST = 0.01, 0.05
 
 
 def choose_normalization(network: nn.Module, x: Tensor, y: Tensor) -> tuple[Normalization, str]:
@@ -21,16 +21,20 @@ def choose_normalization(network: nn.Module, x: Tensor, y: Tensor) -> tuple[Norm
     if x.ndim != 4:
         return NONE, "The inputs are not images, so they are not normalised."
     candidates = [NONE, *(NAMED[name] for name in _BY_CHANNELS.get(x.shape[1], ("half",)))]
-    y = y.cpu()
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))  # the data may be sorted by class
+    y = y.cpu()[order]
     outputs: dict[Normalization, list[Tensor]] = {candidate: [] for candidate in candidates}
-    for part in x.split(_ROUND):  # a clearly beaten candidate sits out the later rounds
+    for part in order.split(_ROUND):  # a clearly beaten candidate sits out the later rounds
         for candidate in candidates:
-            outputs[candidate].append(_logits(network, candidate, part))
+            outputs[candidate].append(_logits(network, candidate, x[part]))
         logits = {candidate: torch.cat(parts) for candidate, parts in outputs.items()}
         _check_outputs(list(logits.values()), y)
         correct = {candidate: _correct(values, y) for candidate, values in logits.items()}
         best = max(candidates, key=lambda candidate: int(correct[candidate].sum()))
-        candidates = [candidate for candidate in candidates if not _clearly_beats(correct[best], correct[candidate])]
+        if len(y.unique()) > 1:  # on one class, a candidate that always predicts it would win
+            candidates = [other for other in candidates if not _clearly_beats(best, other, correct)]
+        if len(candidates) == 1:
+            break
 
     def score(candidate: Normalization) -> str:
         return f"{100 * correct[candidate].float().mean():.1f}%"
@@ -40,7 +44,7 @@ def choose_normalization(network: nn.Module, x: Tensor, y: Tensor) -> tuple[Norm
         close = ", ".join(f"{_label(candidate)} {score(candidate)}" for candidate in ranked)
         raise ModelError(
             f"No normalisation clearly wins on {len(x)} images: {close}. "
-            "Pass the one the model was trained with as --normalize."
+            "Pass the one the model was trained with as --normalize; if all are far too low, check --arch."
         )
     chosen = candidates[0]
     beaten = [candidate for candidate in outputs if candidate not in candidates]
@@ -48,7 +52,7 @@ def choose_normalization(network: nn.Module, x: Tensor, y: Tensor) -> tuple[Norm
         return chosen, "Normalisation: none, since the model's outputs are the same under every candidate."
     rival = max(beaten, key=lambda candidate: float(correct[candidate].float().mean()))
     return chosen, (
-        f"Normalisation: {_label(chosen)}, with {score(chosen)} correct on {len(x)} images "
+        f"Normalisation: {_label(chosen)}, with {score(chosen)} correct on {len(correct[chosen])} images "
         f"against {score(rival)} for the next best, {rival} (--normalize overrides it)."
     )
 
@@ -81,11 +85,11 @@ def _correct(logits: Tensor, y: Tensor) -> Tensor:
     return (logits.argmax(1) == y[: len(logits)]) & logits.isfinite().all(1)
 
 
-def _clearly_beats(first: Tensor, second: Tensor) -> bool:
-    """McNemar's exact test on the images where the two disagree, and a margin on top."""
-    wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
-    by_chance: float = sum(math.comb(wins + losses, count) for count in range(losses + 1)) / 2 ** (wins + losses)
-    return by_chance < _SIGNIFICANCE and wins - losses >= _MARGIN * len(first)
+def _clearly_beats(first: Normalization, second: Normalization, correct: dict[Normalization, Tensor]) -> bool:
+    """McNemar's paired test: only the images on which the two disagree are evidence."""
+    wins, losses = int((correct[first] & ~correct[second]).sum()), int((correct[second] & ~correct[first]).sum())
+    margin = _MARGIN_WITH_MORE_CONTRAST if min(first.std) < min(second.std) else _MARGIN
+    return wins - losses - _STANDARD_ERRORS * math.sqrt(wins + losses) > margin * len(correct[first])
 
 
 def _label(candidate: Normalization) -> str:

@@ -20,9 +20,8 @@ def bare_names(keys: Collection[str]) -> dict[str, str]:
     parts = {key: [part for part in key.split(".") if part not in _WRAPPERS] for key in keys}
     # Taken from the layers alone, so that one stray tensor is reported as itself and not as a mismatch of all keys.
     layers = [path[:-1] for path in parts.values() if len(path) > 1 and path[-1] == "weight"]
-    shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, zip(*layers, strict=False))]
-    prefix = "".join(f"{part}." for part in shared)
-    names = {".".join(path).removeprefix(prefix): key for key, path in parts.items()}
+    shared = _shared_start(layers)
+    names = {".".join(path[len(_shared_start([shared, path[:-1]])) :]): key for key, path in parts.items()}
     return names if len(names) == len(parts) else {key: key for key in parts}
 
 
@@ -91,6 +90,10 @@ def load_weights(network: nn.Module, weights: Weights) -> None:
 def _paired(state: Weights, weights: Weights) -> list[tuple[str, Tensor, Tensor]]:
     found = bare_names(weights)
     return [(key, state[key], weights[found[name]]) for name, key in bare_names(state).items() if name in found]
+
+
+def _shared_start(paths: list[list[str]]) -> list[str]:
+    return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))]
 
 
 def _shortest(values: Tensor) -> tuple[float, ...]:

@@ -29,11 +29,23 @@ def pretrained_timm_network(name: str) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
     name = name if ":" in name else _known_name(name)  # timm's own `hf-hub:` and `local-dir:` pass through
+    reconnect_hub()
     try:
         network = timm.create_model(name, pretrained=True)
     except Exception as error:
         raise ModelError(f"timm could not get pretrained weights for {name} ({cause(error)}).") from error
     return network, {"fixed_input_size": False} | network.pretrained_cfg | timm.data.resolve_model_data_config(network)
+
+
+def reconnect_hub() -> None:
+    """timm 1.0.9, which robustbench pins, gives up on huggingface_hub 2 because an upload helper has gone."""
+    from huggingface_hub import errors, hf_hub_download
+    from timm.models import _hub
+
+    if not _hub.has_hf_hub():
+        vars(_hub).update(
+            _has_hf_hub=True, hf_hub_download=hf_hub_download, EntryNotFoundError=errors.EntryNotFoundError
+        )
 
 
 def _known_name(name: str) -> str:

@@ -17,6 +17,7 @@ from torch import nn
 from .errors import ModelError
 from .model_source import ImageFormat, ModelSource
 from .normalization import NONE
+from .timm_models import reconnect_hub
 from .weight_files import check_is_checkpoint, explain_load_failure, plain_data_allowed
 from .wording import cause, did_you_mean, dimensions, listing
 
@@ -80,7 +81,8 @@ def import_robustbench() -> Any:
     """The package imports two modules that are usually absent, and that its zoo does not use."""
     if importlib.util.find_spec("robustbench") is None:
         raise ModelError('The zoo needs the robustbench extra: run `pip install ".[robustbench]"` in a clone of bench.')
-    absent = [name for name in ("pkg_resources", "autoattack", "autoattack.state") if name not in sys.modules]
+    unused = ("pkg_resources", "autoattack", "autoattack.state")
+    absent = [name for name in unused if importlib.util.find_spec(name.partition(".")[0]) is None]
     sys.modules.update({name: mock.MagicMock() for name in absent})
     try:
         return importlib.import_module("robustbench")
@@ -113,7 +115,8 @@ def _load(entry: _Entry, trust_pickle: bool) -> nn.Module:
     path = cache_folder() / f"{entry}.pt"
     for cached in path.parent.glob(f"{path.name}*"):  # an ensemble has one file for each member
         check_is_checkpoint(cached)
-    # The package calls torch.load with its defaults, which these variables decide.
+    reconnect_hub()  # some entries are pretrained timm models
+    # The package calls torch.load with its defaults, which this variable decides.
     switches = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": str(int(trust_pickle))}
     try:
         with mock.patch.dict(os.environ, switches), plain_data_allowed(), contextlib.redirect_stdout(io.StringIO()):
