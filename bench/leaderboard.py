@@ -17,7 +17,7 @@ from bench.leaderboards.store import SUFFIX, read_results
 class Report:
     boards: list[Board]
     out: Path | None = None
-    written: list[Path] = field(default_factory=list)
+    written: list[Path] = field(default_factory=list)  # every output, including those that were already current
     removed: list[Path] = field(default_factory=list)  # generated from results that are gone
     stale: list[Path] = field(default_factory=list)  # found by `check`: missing, different or left over
 

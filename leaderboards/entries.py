@@ -5,13 +5,16 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from .record import Flag, ModelInfo, Result, TrainingInfo
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Recipe = frozenset[tuple[str, Any]]
 
-NOT_RECIPE = {"seed", "data", "data_dir", "out", "device"}  # the data count by their hash, not by their path
+# The data count by their hash, not by their path; the last four do not change what a run learns.
+NOT_RECIPE = {"seed", "data", "data_dir", "device", "plain", "tensorboard", "diagnostics"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,12 @@ def recipe(training: TrainingInfo | None) -> Recipe:
     """What the seeds of one row have in common. Empty for an outside checkpoint."""
     if training is None:
         return frozenset()
+    settings = training.settings | {"data_sha256": training.data_sha256}
+    if settings.get("outer") == "msgd":
+        settings["alpha"] = None  # only its diagnostics read it
     return frozenset(
         (key, json.dumps(value) if isinstance(value, list | dict) else value)
-        for key, value in (training.settings | {"data_sha256": training.data_sha256}).items()
+        for key, value in settings.items()
         if value is not None and key not in NOT_RECIPE
     )
 
@@ -67,10 +73,8 @@ def merge(results: Sequence[Result]) -> list[Entry]:
 def survivors(outcomes: Sequence[str]) -> str:
     """An example survives if it does in every string that reaches it."""
     length = max(map(len, outcomes))
-    kept = -1
-    for string in outcomes:
-        kept &= int(string.ljust(length, "1"), 2)
-    return f"{kept:0{length}b}"
+    digits = [np.frombuffer(kept.ljust(length, "1").encode(), dtype=np.uint8) for kept in outcomes]
+    return str(np.minimum.reduce(digits).tobytes(), "ascii")
 
 
 def _precedence(result: Result) -> tuple[Any, ...]:

@@ -10,8 +10,7 @@ Settings = dict[str, Any]
 
 THREAT = {"norm", "eps", "step", "steps"}
 NAMED_APART = {"method", "outer", "extra_data", "data_sha256"}
-# Any method can take these or leave them, so their absence is a choice and not a consequence of the method.
-OPTIONAL = {"ema", "train_size", "label_noise", "init"}
+METHODS_OWN = ("kl_weight", "awp_", "fat_", "ft_", "nft_")
 
 
 def method_name(method: str) -> str:
@@ -35,6 +34,8 @@ def describe(recipes: Sequence[Recipe]) -> dict[Recipe, list[str]]:
     for recipe, row, details in zip(recipes, rows, phrases, strict=True):
         if ("eps", 0) in recipe and row.get("method") != "natural":
             details.insert(0, "no adversary")
+        if row.get("awp_gamma") and "awp" not in row.get("method", "") and "awp_gamma" not in varied:
+            details.append("with AWP")
         if unexplained:
             details.append(f"training data {row['data_sha256'][:6]}")
         if row.get("extra_data"):
@@ -51,12 +52,8 @@ def _varies(key: str, rows: Sequence[Settings]) -> bool:
     def several(group: Iterable[Settings]) -> bool:
         return len({row.get(key) for row in group}) > 1
 
-    users = [row for row in rows if key in row]
-    if key in OPTIONAL or len(users) == len(rows):
-        return several(rows)
-    if key in THREAT | {"alpha"}:
-        return several(users)
-    # Only some methods have it: one value for each of them is that method's default.
-    return any(map(several, grouped(rows, lambda row: (row.get("method"), row.get("outer"))).values())) or any(
-        map(several, grouped(users, lambda row: row.get("method")).values())
-    )
+    if key in THREAT | {"alpha", "extra_ratio"}:  # absent only where the label already says why
+        return several(row for row in rows if key in row)
+    if key.startswith(METHODS_OWN):  # one value for each method is that method's default
+        return any(map(several, grouped(rows, lambda row: row.get("method")).values()))
+    return several(rows)

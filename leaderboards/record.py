@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .errors import ResultError
+from .intervals import count_ones
 from .schema import build
 
 FORMAT = 1
@@ -85,7 +86,7 @@ class Result:
     @property
     def accuracy(self) -> dict[str, float]:
         """Percent of examples that each attack left correct."""
-        return {name: 100 * kept.count("1") / len(kept) for name, kept in self.outcomes.items()}
+        return {name: 100 * count_ones(kept) / len(kept) for name, kept in self.outcomes.items()}
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"kind": KIND, "format": FORMAT, "examples": self.examples, "accuracy": self.accuracy}
@@ -115,7 +116,7 @@ class Result:
             if attack not in self.outcomes:
                 raise ResultError(f"`outcomes.{attack}` is missing")
         for attack, kept in self.outcomes.items():
-            if not kept or kept.count("0") + kept.count("1") != len(kept):
+            if not kept or not kept.isascii() or kept.encode().translate(None, b"01"):
                 raise ResultError(f"`outcomes.{attack}` should be one 0 or 1 per example")
             if len(kept) > self.examples or (len(kept) < self.examples and not attack.startswith("autoattack")):
                 raise ResultError(f"`outcomes.{attack}` has {len(kept)} examples but `clean` has {self.examples}")

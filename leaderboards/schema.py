@@ -2,6 +2,7 @@
 
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
+from itertools import chain
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -29,10 +30,10 @@ def build(annotation: Any, value: Any, where: str = "") -> Any:
     if type(value) not in ACCEPTED.get(expected, (expected,)):
         raise ResultError(f"`{where}` should be {NAMES[expected]}, not {value!r:.40}")
     if origin is list:
+        if arguments[0] == dict[str, float] and _hold_numbers(value):
+            return value  # the history is most of a file, so it is checked at once
         return [build(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
     if origin is dict:
-        if arguments[1] is float and set(map(type, value.values())) <= ACCEPTED[float]:
-            return value  # histories are most of a file: check an epoch at once
         return {key: build(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if not is_dataclass(origin):
         return value
@@ -44,6 +45,11 @@ def build(annotation: Any, value: Any, where: str = "") -> Any:
         elif field.default is MISSING and field.default_factory is MISSING:
             raise ResultError(f"`{path}` is missing")
     return annotation(**known)
+
+
+def _hold_numbers(records: list[Any]) -> bool:
+    values = chain.from_iterable(map(dict.values, records))
+    return set(map(type, records)) <= {dict} and set(map(type, values)) <= ACCEPTED[float]
 
 
 @cache

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bench.leaderboards.render.table import Column, Table
 
 WIDE = 110  # terminal columns from which every table column is shown
+ROWS = 60  # the files have the rest
 NAME = 11  # the least width that a name is folded to
 
 
@@ -57,8 +58,11 @@ def show(report: Report, console: Console) -> None:
 
     for board in report.boards:
         ranking, *differences = measured_tables(board)
-        _show_table(ranking, console, board.warnings)
-        for table in [*differences, *(table.top(8) for table in published_tables(board))]:
+        _show_table(ranking.top(ROWS), console, board.warnings)
+        for table in [
+            *(table.top(ROWS) for table in differences),
+            *(table.top(8) for table in published_tables(board)),
+        ]:
             _show_table(table, console, [])
     if report.out and report.written:
         console.out(f"\nWrote {report.out / 'index.html'}, with Markdown, LaTeX, CSV and JSON.", highlight=False)

@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Sequence
 from importlib.resources import files
-from statistics import fmean
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from ..boards import Board
@@ -15,7 +15,7 @@ from ..text import counted, setting
 from .measured import HEADINGS, attack_name, measured_tables
 from .published import published_tables
 
-CURVES = ("val_robust", "val_clean", "loss")
+CURVES = {"val_robust": 10, "val_clean": 10, "loss": 1000}  # rounded to tenths and thousandths
 
 
 def page_text(boards: Sequence[Board]) -> str:
@@ -67,14 +67,13 @@ def _plot_data(board: Board, methods: list[str]) -> dict[str, Any]:
 
 def _mean_curves(row: Row) -> dict[str, list[float | None]]:
     """Each epoch's mean over the seeds that have a finite value for it."""
-    epochs: dict[float, list[dict[str, float]]] = {}
-    for run in row.runs:
-        for index, entry in enumerate(run.history, start=1):
-            epochs.setdefault(entry.get("epoch", index), []).append(entry)
-    order = sorted(filter(math.isfinite, epochs))
-
-    def mean(key: str, epoch: float) -> float | None:
-        values = [entry[key] for entry in epochs[epoch] if math.isfinite(entry.get(key, math.nan))]
-        return round(fmean(values), 3 if key == "loss" else 1) if values else None
-
-    return {"epoch": list(map(int, order)), **{key: [mean(key, epoch) for epoch in order] for key in CURVES}}
+    history = [entry for run in row.runs for entry in run.history if math.isfinite(entry.get("epoch", math.nan))]
+    epochs, slots = np.unique(np.array([entry["epoch"] for entry in history]), return_inverse=True)
+    curves = {"epoch": epochs.astype(int).tolist()}
+    for key, scale in CURVES.items():
+        values = np.array([entry.get(key, math.nan) for entry in history], dtype=float)
+        finite = np.isfinite(values)
+        counts = np.bincount(slots, finite)
+        means = np.rint(scale * np.bincount(slots, np.where(finite, values, 0)) / np.maximum(counts, 1)) / scale
+        curves[key] = [mean if count else None for mean, count in zip(means.tolist(), counts.tolist(), strict=True)]
+    return curves

@@ -12,7 +12,7 @@ SOFTMAX = Flag("softmax_output", "The model ends in a softmax, which hides its g
 SETTINGS = {
     "method": "at", "outer": "msgd", "optimizer": "sgd", "arch": "small-cnn", "data": "cifar10", "norm": "l2",
     "eps": 128 / 255, "step": 15 / 255, "steps": 10, "epochs": 200, "batch_size": 128, "lr": 0.1, "seed": 0,
-    "alpha": None, "ema": None, "extra_data": None, "gamma": None,
+    "alpha": None, "ema": None, "extra_data": None, "awp_gamma": None,
 }  # fmt: skip
 
 

@@ -61,7 +61,7 @@ def test_models_of_one_name_stay_apart():
 
 
 def test_seeds_join_whatever_the_spelling_of_the_data_path():
-    (row,) = board(run("1110"), run("1000", seed=1, data="./data/cifar10.npz")).rows
+    (row,) = board(run("1110"), run("1000", seed=1, data="./data/cifar10.npz", diagnostics=True, alpha=5.0)).rows
     assert (row.scores["pgd20"].mean, row.scores["pgd20"].seeds) == (50, 2)
 
 
@@ -72,6 +72,7 @@ def test_seeds_join_whatever_the_spelling_of_the_data_path():
         ([{}, {"lr": 0.05}], ["AT + MSGD (lr=0.05)", "AT + MSGD (lr=0.1)"]),
         ([{}, {"method": "mart", "arch": "wrn"}], ["AT + MSGD (arch=small-cnn)", "MART + MSGD (arch=wrn)"]),
         ([{}, {"method": "mart", "ema": 0.99}], ["AT + MSGD", "MART + MSGD (ema=0.99)"]),
+        ([{"awp_gamma": 0.01}], ["AT + MSGD (with AWP)"]),
         ([{"extra_data": "edm"}], ["AT + MSGD (extra data: edm)"]),
         ([{}, {"eps": 64 / 255, "step": 7.5 / 255}], ["AT + MSGD (eps=128/255)", "AT + MSGD (eps=64/255)"]),
         ([{}, {"method": "natural", "eps": 0.0, "steps": 0}], ["AT + MSGD", "Natural + MSGD"]),
@@ -81,12 +82,12 @@ def test_seeds_join_whatever_the_spelling_of_the_data_path():
             ["AT + ENGM (alpha=1)", "AT + ENGM (alpha=5)", "AT + MSGD"],
         ),
         (
-            [{}, {"method": "awp", "gamma": 0.01}, {"method": "trades-awp", "gamma": 0.005}],
+            [{}, {"method": "awp", "awp_gamma": 0.01}, {"method": "trades-awp", "awp_gamma": 0.005}],
             ["AT + MSGD", "AWP + MSGD", "TRADES-AWP + MSGD"],
         ),
         (
-            [{}, {"method": "awp", "gamma": 0.01}, {"method": "awp", "gamma": 0.02}],
-            ["AT + MSGD", "AWP + MSGD (gamma=0.01)", "AWP + MSGD (gamma=0.02)"],
+            [{}, {"method": "awp", "awp_gamma": 0.01}, {"method": "awp", "awp_gamma": 0.02}],
+            ["AT + MSGD", "AWP + MSGD (awp_gamma=0.01)", "AWP + MSGD (awp_gamma=0.02)"],
         ),
     ],
 )

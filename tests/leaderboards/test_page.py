@@ -10,11 +10,11 @@ NAME = '</script><script>window.ran = 1</script>"><img src=x>'
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        yield playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
 
 
 @pytest.fixture(scope="module")
@@ -27,14 +27,13 @@ def address(tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, address):
-    page = browser.new_page(offline=True)
+def page(tab, address):
     errors, requests = [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(address)
-    yield page
-    page.close()
+    tab.on("pageerror", lambda error: errors.append(error))
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    tab.goto(address)
+    yield tab
     assert (errors, requests) == ([], [address])
 
 

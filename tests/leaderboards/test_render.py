@@ -121,3 +121,9 @@ def test_robustbench_entries_need_standard_autoattack():
     assert full["additional_data"] and not full["unreliable"] and "external" not in full
     assert (part["autoattack_acc"], part["external"], part["unreliable"]) == ("100.00", "50.00", True)
     assert "subset, the first 2" in part["footnote"]
+
+
+def test_curves_are_means_over_the_seeds_that_reached_an_epoch():
+    first = [{"epoch": 1.0, "val_robust": 10.0}, {"epoch": 2.0, "val_robust": 30.04}]
+    runs = [training(first), training([{"epoch": 1.0, "val_robust": 15.0}], seed=1)]
+    assert '"epoch":[1,2],"val_robust":[12.5,30.0]' in rendered(*(result(run=run) for run in runs))["index.html"]
