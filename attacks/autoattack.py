@@ -1,0 +1,136 @@
+"""AutoAttack (Croce and Hein 2020): the authors' code, driven one stage and one batch at a time."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import AttackError
+from .searcher import Network, Searcher, Tensors
+from .threat import Threat, peak
+
+_STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
+_SMALLEST_L2_SQUARE = 5
+
+
+def stages(classes: int) -> tuple[str, ...]:
+    """The targeted DLR loss needs four classes; with fewer the result is not standard."""
+    return _STANDARD if is_standard(classes) else tuple(stage for stage in _STANDARD if stage != "apgd-t")
+
+
+def is_standard(classes: int) -> bool:
+    return classes >= 4
+
+
+def image_shape(shape: tuple[int, ...], norm: str) -> tuple[int, ...]:
+    """The (C, H, W) in which Square sees an input. A vector is laid out as near to a square as its length allows."""
+    if len(shape) != 3:
+        size = torch.Size(shape).numel()
+        height = max(side for side in range(1, int(size**0.5) + 1) if size % side == 0)
+        shape = (1, height, size // height) if height > 1 else (size, 1, 1)
+    if norm == "l2" and min(shape[1:]) < _SMALLEST_L2_SQUARE:
+        raise AttackError(
+            f"AutoAttack's ℓ2 Square needs images of at least {_SMALLEST_L2_SQUARE} pixels a side, and these inputs "
+            f"make {shape[1]}×{shape[2]}. Use --suite fast."
+        )
+    return shape
+
+
+def run_stage(
+    network: Network, threat: Threat, stage: str, x: Tensor, y: Tensor, classes: int, seed: int
+) -> tuple[Tensor, list[str]]:
+    """The points that one stage claims (clean where it found none), and the warnings it logged."""
+    from pyautoattack import AutoAttack, checks
+
+    def model(images: Tensor) -> Tensor:
+        logits = network(images.reshape(-1, *x.shape[1:]))
+        if images.requires_grad and not logits.requires_grad:
+            return logits + 0 * images.flatten(1)[:, :1]  # a model that cuts the graph has zero gradients
+        return logits.clone()  # AutoAttack edits logits in place
+
+    attack = AutoAttack(model, norm=threat.norm.capitalize(), eps=threat.eps, seed=seed, device=x.device)
+    attack.attacks_to_run = [stage]
+    attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
+    checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # or one dynamic model would taint every later one
+    images = x.reshape(len(x), *image_shape(tuple(x.shape[1:]), threat.norm)).contiguous()
+    with _contained(x.device) as warnings:
+        points, _ = attack.run_standard_evaluation(images, y, batch_size=len(x))
+    return points.detach().reshape(x.shape), sorted(warnings)
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Counts differ between batches, and what follows the first sentence points to a file that is not installed.
+        sentence = re.split(r"[!.] ", record.getMessage())[0]
+        self.messages.add(re.sub(r"\d+ points", "points", sentence))
+
+
+@contextmanager
+def _contained(device: torch.device) -> Iterator[set[str]]:
+    """AutoAttack reseeds the global generators, clears the trace function, and only logs what it notices."""
+    logger, collector, tracer = logging.getLogger("auto-attack"), _Collector(), sys.gettrace()
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    logger.addHandler(collector)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield collector.messages
+    finally:
+        logger.removeHandler(collector)
+        logger.setLevel(level)
+        sys.settrace(tracer)
+
+
+def as_network(searcher: Searcher) -> Network:
+    """The searcher as other people's attacks expect a model: any batch size, contiguous and exactly scaled gradients."""
+
+    def network(x: Tensor) -> Tensor:
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return _logits(searcher, x)
+        if searcher.replays:
+            replayed: Tensor = _Replayed.apply(x, searcher)
+            return replayed
+        x = x.view_as(x)
+        x.register_hook(lambda gradient: gradient.contiguous())
+        return searcher.in_batches(lambda part: (searcher.forward(part),), x)[0]
+
+    return network
+
+
+def _logits(searcher: Searcher, x: Tensor) -> Tensor:
+    return searcher.in_batches(lambda part: searcher.repeated(_forward, part), x.detach())[0]
+
+
+def _forward(searcher: Searcher, x: Tensor) -> Tensors:
+    return (searcher.logits(x),)
+
+
+def _backward(searcher: Searcher, x: Tensor, signal: Tensor) -> Tensors:
+    # A confident example's signal would underflow in half precision.
+    scale = peak(signal).clamp_min(torch.finfo(signal.dtype).tiny)
+    gradient = searcher.gradient(x, lambda _: signal / scale)[1]
+    return (gradient * scale.reshape(-1, *[1] * (x.ndim - 1)),)
+
+
+class _Replayed(torch.autograd.Function):
+    """Both directions as CUDA graphs. The backward one repeats the forward pass, which costs less than launching."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, searcher: Searcher) -> Tensor:
+        ctx.x, ctx.searcher = x.detach().clone(), searcher
+        return _logits(searcher, x)
+
+    @staticmethod
+    def backward(ctx: Any, *signals: Tensor) -> tuple[Tensor, None]:
+        searcher = ctx.searcher
+        (gradient,) = searcher.in_batches(lambda *part: searcher.repeated(_backward, *part), ctx.x, signals[0])
+        return gradient.contiguous(), None

@@ -1,0 +1,80 @@
+"""The fast attack's two searches. Each raises the margin of some rival classes over the label, for a batch of pairs.
+
+Both return, per pair, the best point that they met and its margin.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import signals
+from .pgd import keep_better
+from .searcher import Searcher, Tensors
+from .threat import Threat, length, per_example, unit
+
+
+def _score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
+    """The rivals' margin, or that of whichever class has already won."""
+    overall = signals.margin(logits, y)
+    return torch.where(overall > 0, overall, signals.margin(logits, y, rivals))
+
+
+def by_gradient(searcher: Searcher, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor) -> Tensors:
+    """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
+    sizes = x.new_tensor([threat.eps * (1 + math.cos(math.pi * step / steps)) for step in range(steps)])
+    previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
+    for size in sizes:
+        moved, best, best_score = searcher.repeated(_gradient_step, threat, size, x, y, rivals, point, previous, best, best_score)
+        previous, point = point, moved
+    return keep_better(best, best_score, point, _score(searcher.logits(point), y, rivals))
+
+
+def _gradient_step(
+    searcher: Searcher, threat: Threat, size: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, previous: Tensor, best: Tensor, best_score: Tensor,
+) -> Tensors:
+    logits, gradient = searcher.gradient(point, lambda logits: signals.toward_rivals(logits, y, rivals))
+    moved = searcher.fused(_move, x)(threat, size, x, point, previous, gradient)
+    return moved, *keep_better(best, best_score, point, _score(logits, y, rivals))
+
+
+def _move(threat: Threat, size: Tensor, x: Tensor, point: Tensor, previous: Tensor, gradient: Tensor) -> Tensor:
+    return threat.project(torch.lerp(point, previous, -0.25).addcmul_(threat.direction(gradient), size), x)
+
+
+def by_chance(
+    searcher: Searcher, threat: Threat, queries: int, generator: torch.Generator, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
+) -> Tensors:
+    """No gradients: repaint one random square, and keep it if the margin did not fall (after Andriushchenko et al. 2020)."""
+    score = _score(searcher.logits(point), y, rivals)
+    channels = x.shape[1] if x.ndim == 4 else 1
+    for query in range(queries):
+        dice = torch.rand(len(x), 3 + channels, generator=generator, device=x.device)
+        dice[:, 2] *= 1 - 0.7 * query / queries
+        point, score = searcher.repeated(_chance_step, threat, dice, x, y, rivals, point, score)
+    return point, score
+
+
+def _chance_step(searcher: Searcher, threat: Threat, dice: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, score: Tensor) -> Tensors:
+    proposal = _repainted(threat, dice, x, point)
+    return keep_better(proposal, _score(searcher.logits(proposal), y, rivals), point, score)
+
+
+def _repainted(threat: Threat, dice: Tensor, x: Tensor, point: Tensor) -> Tensor:
+    """`dice` holds, per example, the square's row, column and size, then a sign for each channel."""
+    sides = x.shape[2:] if x.ndim == 4 else (x[0].numel(),)
+    inside = []
+    for axis, side in enumerate(sides):
+        width = (side / 2) ** dice[:, 2:3]
+        offset = torch.arange(side, device=x.device) - (dice[:, axis : axis + 1] * (side + width - 1) - width)
+        inside.append((offset > 0) & (offset <= width))
+    signs = torch.where(dice[:, 3:] < 0.5, -1.0, 1.0)
+    if x.ndim == 4:
+        window, signs = inside[0][:, None, :, None] & inside[1][:, None, None, :], signs[:, :, None, None]
+    else:
+        window, signs = inside[0].reshape(x.shape), per_example(signs, x)
+    if threat.norm == "linf":
+        return torch.where(window, (x + threat.eps * signs).clamp_(0, 1), point)
+    # Push by a fraction of the radius, then return to the sphere.
+    change = point - x + 0.25 * threat.eps * unit(window * signs)
+    return threat.project(x + change * (threat.eps / length(change).clamp_min(1e-30)), x)

@@ -1,0 +1,151 @@
+"""The fast attack: spend passes on the (example, rival class) pairs that are near to flipping.
+
+Short gradient searches show which pairs are near. Restarts and a gradient-free probe then show whether this model's
+gradients can be believed; if not, the search widens for as long as that keeps finding breaks.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from . import signals
+from .climb import by_chance, by_gradient
+from .pairs import Pairs
+from .searcher import Network, Searcher
+from .threat import Threat
+from .unmasking import are_probabilities, as_logits, soft_relus, straight_through
+from .verify import Judge
+
+_PROBED = 16
+# Restarts on a smooth model end within this share of the gain of each other.
+_SMOOTH_SPREAD = 0.025
+# For the wider search. AutoAttack spends about 9,700 passes on a survivor.
+_PASSES_PER_SURVIVOR = 1100
+_PASSES_PER_PAIR_IN_A_WAVE = 2000
+_BARREN_WAVES = 2
+
+
+@dataclass(frozen=True)
+class Found:
+    points: Tensor  # a verified break, or the clean input
+    by_chance: int  # how many of the breaks the gradient-free search made
+    widened: bool
+    passes: int  # forward and backward passes of one example
+
+
+def fast_attack(searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Found:
+    """Attack examples that the model classifies correctly."""
+    attack = _Attack(searcher, judge, threat, x, y, generator)
+    attack.follow_gradients()
+    spread, blind = attack.probe()
+    if blind.any():
+        attack.feel_the_way(blind)
+    widened = spread > _SMOOTH_SPREAD or bool(blind.any())
+    if widened:
+        attack.widen(spread)
+    return Found(attack.pairs.breaks, attack.broken_by_chance, widened, attack.passes)
+
+
+def _with_usable_gradients(searcher: Searcher, x: Tensor, y: Tensor) -> Searcher:
+    logits, gradient = searcher.gradient(x, lambda logits: signals.cross_entropy(logits, y))
+    network: Network = searcher.network
+    if (gradient.nan_to_num(0.0).flatten(1) == 0).all(1).float().mean() > 0.5:
+        network = straight_through(network)
+    if are_probabilities(logits):
+        network = as_logits(network)
+    return searcher if network is searcher.network else searcher.on(network)
+
+
+class _Attack:
+    def __init__(
+        self, searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+    ) -> None:
+        self.searcher = _with_usable_gradients(searcher, x[:_PROBED], y[:_PROBED])
+        self.threat, self.generator = threat, generator
+        (logits,) = self.searcher.in_batches(lambda part: (self.searcher.logits(part),), x)
+        self.pairs = Pairs(threat, judge, x, y, logits)
+        self.passes = len(x)
+        self.broken_by_chance = 0
+
+    def follow_gradients(self) -> None:
+        pairs = self.pairs
+        self._gradients(pairs.nearest(math.inf, among=pairs.ranked(0)), 2, self._clean)
+        self._gradients(pairs.nearest(math.inf, among=~pairs.tried), 1, self._clean)
+        self._gradients(pairs.nearest(1.5), 3, self._clean)
+        self._gradients(pairs.nearest(0.4), 8, self._clean)
+        self._gradients(pairs.nearest(0.15), 25, self._random)
+        self._gradients(pairs.nearest(0.02), 100, self._random)
+
+    def probe(self) -> tuple[float, Tensor]:
+        """How far apart restarts end, as a share of the gain; and the examples on which gradients show nothing."""
+        pairs = self.pairs
+        blind = pairs.standing & (pairs.gains().view(-1, pairs.targets).amax(1) <= 0)
+        probed = pairs.nearest(math.inf, _PROBED)
+        if not len(probed):
+            return 0.0, blind
+        first, second = (self._gradients(probed, 20, self._random) for _ in range(2))
+        gains, best = pairs.gains()[probed], pairs.best[probed]
+        spread = ((first - second).abs() / gains).nan_to_num(0.0, 1.0)
+        lift = ((self._chance(probed, 60, pairs.best_points) - best) / gains).nan_to_num(0.0, 1.0)
+        print("spread",spread.mean(),spread.quantile(.8),"lift",lift.mean(),lift.quantile(.8))
+        return 0., pairs.standing & (blind | (lift.mean() >= 0.25))
+
+    def feel_the_way(self, examples: Tensor) -> None:
+        pairs = self.pairs
+        theirs = pairs.merge_rivals(examples)
+        self._chance(pairs.nearest(math.inf, among=theirs), 100, self._corner)
+        for queries, reach in [(200, 6), (500, 2), (1000, 0.6)]:
+            self._chance(pairs.nearest(reach, among=theirs), queries, pairs.best_points)
+
+    def widen(self, spread: float) -> None:
+        pairs = self.pairs
+        budget = _PASSES_PER_SURVIVOR * max(int(pairs.standing.sum()), 50)
+        self._gradients(pairs.nearest(4), 10, self._random)
+        self._gradients(pairs.nearest(0.5), 50, self._random)
+        reach, barren = min(max(4 * spread, 0.1), 0.5), 0
+        for sharpness in cycle([3, 10, 30]):
+            most = min(budget - self.passes, budget // 4) // _PASSES_PER_PAIR_IN_A_WAVE
+            if barren == _BARREN_WAVES or most < 1 or not len(pairs.nearest(reach)):
+                return
+            before = int(pairs.standing.sum())
+            self._wave(reach, most, sharpness)
+            barren = barren + 1 if int(pairs.standing.sum()) == before else 0
+
+    def _wave(self, reach: float, most: int, sharpness: float) -> None:
+        """Searches that fail in different ways, the costly ones on the nearest pairs only."""
+        pairs = self.pairs
+        softened = self.searcher.on(soft_relus(self.searcher.network, sharpness))
+        self._gradients(pairs.nearest(2 * reach, 2 * most), 50, self._random, softened)
+        self._chance(pairs.nearest(reach, most), 600, pairs.best_points)
+        self._gradients(pairs.nearest(reach, most), 100, self._corner)
+        self._chance(pairs.nearest(reach, max(1, most // 2)), 2000, self._corner)
+
+    def _gradients(self, pairs: Tensor, steps: int, start: Callable[[Tensor], Tensor], searcher: Searcher | None = None) -> Tensor:
+        searcher = searcher or self.searcher
+        self.passes += (2 * steps + 1) * len(pairs)
+        return self.pairs.attack(searcher, pairs, partial(by_gradient, searcher, self.threat, steps), start)
+
+    def _chance(self, pairs: Tensor, queries: int, start: Callable[[Tensor], Tensor]) -> Tensor:
+        self.passes += (queries + 1) * len(pairs)
+        before = int(self.pairs.standing.sum())
+        search = partial(by_chance, self.searcher, self.threat, queries, self.generator)
+        margins = self.pairs.attack(self.searcher, pairs, search, start)
+        self.broken_by_chance += before - int(self.pairs.standing.sum())
+        return margins
+
+    def _clean(self, pairs: Tensor) -> Tensor:
+        return self.pairs.x[pairs // self.pairs.targets]
+
+    def _random(self, pairs: Tensor) -> Tensor:
+        x = self._clean(pairs)
+        return self.threat.project(x + self.threat.start(x, self.generator), x)
+
+    def _corner(self, pairs: Tensor) -> Tensor:
+        """A random point as far out as the threat allows."""
+        x = self._clean(pairs)
+        return self.threat.project(x + self.threat.eps * self.threat.direction(self.threat.start(x, self.generator)), x)

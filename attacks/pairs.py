@@ -1,0 +1,87 @@
+"""The fast attack's ledger: for each example and rival class, how near the searches have come."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .searcher import Searcher, Tensors
+from .signals import is_class
+from .threat import Threat
+from .verify import Judge
+
+# The nine likeliest wrong classes are attacked one by one, and all further ones together.
+MOST_TARGETS = 10
+# A search copy's rounding can hide a break this near, so the judge sees those points too.
+_WORTH_JUDGING = 0.01
+
+Search = Callable[[Tensor, Tensor, Tensor, Tensor], Tensors]  # (x, y, rivals, start) → (point, margin)
+
+
+class Pairs:
+    """A pair is numbered example · targets + the rival's rank. Every example is correctly classified to begin with."""
+
+    def __init__(self, threat: Threat, judge: Judge, x: Tensor, y: Tensor, logits: Tensor) -> None:
+        self.threat, self.judge, self.x, self.y = threat, judge, x, y
+        self.targets = min(logits.shape[1] - 1, MOST_TARGETS)
+        label = is_class(logits, y)
+        margins, order = (logits - logits.gather(1, y[:, None])).masked_fill(label, -torch.inf).sort(1, descending=True)
+        self._rank = order.argsort(1).clamp_max(self.targets - 1).masked_fill(label, -1)
+        self.clean = margins[:, : self.targets].flatten()
+        self.best = self.clean.clone()
+        self.tried = torch.zeros_like(self.best, dtype=torch.bool)
+        self.standing = torch.ones_like(y, dtype=torch.bool)
+        self.breaks = x.clone()
+        self._dropped = torch.zeros_like(self.tried)
+        self._points = x.new_empty(len(self.best), *x.shape[1:])
+
+    def gains(self) -> Tensor:
+        return self.best - self.clean
+
+    def distance(self) -> Tensor:
+        """The margin that each pair still lacks, over what it has gained: blind to the scale of the logits."""
+        return (-self.best / self.gains()).nan_to_num(0.0, torch.inf, 0.0)
+
+    def nearest(self, reach: float, most: int | None = None, among: Tensor | None = None) -> Tensor:
+        """The pairs of standing examples within `reach`, nearest first."""
+        distance = self.distance()
+        chosen = (distance <= reach) & self.standing.repeat_interleave(self.targets) & ~self._dropped
+        pairs = (chosen if among is None else chosen & among).nonzero()[:, 0]
+        return pairs[distance[pairs].argsort(stable=True)][:most]
+
+    def ranked(self, rank: int) -> Tensor:
+        return torch.arange(len(self.best), device=self.y.device) % self.targets == rank
+
+    def merge_rivals(self, examples: Tensor) -> Tensor:
+        """Give each of these examples one pair, against all wrong classes at once. Returns those pairs as a mask."""
+        self._rank[examples] = self._rank[examples].clamp_max(0)
+        theirs = examples.repeat_interleave(self.targets)
+        self._dropped |= theirs & ~self.ranked(0)
+        return theirs & self.ranked(0)
+
+    def best_points(self, pairs: Tensor) -> Tensor:
+        points = self.x[pairs // self.targets]
+        tried = self.tried[pairs]
+        points[tried] = self._points[pairs[tried]]
+        return points
+
+    def attack(self, searcher: Searcher, pairs: Tensor, search: Search, start: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run `search` on the pairs from `start(pairs)`, judge what it finds, and return the margins it reached."""
+        reached = []
+        for batch in pairs.split(4 * searcher.rows) if len(pairs) else []:
+            examples = batch // self.targets
+            x, y = self.x[examples], self.y[examples]
+            rivals = self._rank[examples] == (batch % self.targets)[:, None]
+            points, margins = searcher.in_batches(search, x, y, rivals, start(batch))
+            better = (margins >= self.best[batch]) | ~self.tried[batch]
+            self._points[batch[better]] = points[better]
+            self.best[batch] = torch.maximum(self.best[batch], margins)
+            self.tried[batch] = True
+
+            near = (-margins <= _WORTH_JUDGING * (margins - self.clean[batch])).nonzero()[:, 0]
+            broken = near[self.judge.breaks(self.threat, points[near], x[near], y[near])]
+            for example, point in zip(examples[broken].tolist(), points[broken], strict=True):
+                self.breaks[example] = point  # one at a time: an example may fall to several rivals
+            self.standing[examples[broken]] = False
+            reached.append(margins)
+        return torch.cat(reached) if reached else self.best[:0]

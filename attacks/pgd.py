@@ -1,0 +1,74 @@
+"""Projected gradient descent: one step, and the three loops built on it. None of them waits for the device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import signals
+from .searcher import Searcher, Tensors
+from .threat import Threat, per_example
+
+Signal = Callable[[Tensor, Tensor], Tensor]
+
+
+def _advance(threat: Threat, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
+    return threat.project(point.add(threat.direction(gradient), alpha=threat.step), x)
+
+
+def _step(searcher: Searcher, threat: Threat, signal: Signal, point: Tensor, x: Tensor, goal: Tensor) -> Tensors:
+    """The logits at `point`, and the next point."""
+    logits, gradient = searcher.gradient(point, lambda logits: signal(logits, goal))
+    return logits, searcher.fused(_advance, x)(threat, point, gradient, x)
+
+
+def last_iterate(searcher: Searcher, threat: Threat, x: Tensor, start: Tensor, signal: Signal, goal: Tensor) -> Tensor:
+    """Training's attack: climb `signal(logits, goal)` from `x + start`."""
+
+    def search(x: Tensor, start: Tensor, goal: Tensor) -> Tensors:
+        point = threat.project(x + start, x)
+        for _ in range(threat.steps):
+            _, point = _step(searcher, threat, signal, point, x, goal)
+        return (point,)
+
+    return searcher.in_batches(search, x, start, goal)[0]
+
+
+def early_stopped(searcher: Searcher, threat: Threat, x: Tensor, start: Tensor, y: Tensor, patience: int) -> Tensor:
+    """The attack of Friendly Adversarial Training: stop `patience` steps after first being misclassified."""
+
+    def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
+        point = threat.project(x + start, x)
+        steps_wrong = torch.zeros_like(y)
+        for _ in range(threat.steps):
+            logits, moved = _step(searcher, threat, signals.cross_entropy, point, x, y)
+            steps_wrong += (steps_wrong > 0) | (logits.argmax(1) != y)
+            point = torch.where(per_example(steps_wrong > patience, x), point, moved)
+        return (point,)
+
+    return searcher.in_batches(search, x, start, y)[0]
+
+
+def keep_better(best: Tensor, best_margin: Tensor, point: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+    better = margin > best_margin
+    return torch.where(per_example(better, point), point, best), torch.where(better, margin, best_margin)
+
+
+def _tracked_step(
+    searcher: Searcher, threat: Threat, point: Tensor, x: Tensor, y: Tensor, best: Tensor, best_margin: Tensor
+) -> Tensors:
+    logits, moved = _step(searcher, threat, signals.cross_entropy, point, x, y)
+    return moved, *keep_better(best, best_margin, point, signals.margin(logits, y))
+
+
+def worst_iterate(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+    """Evaluation's attack: cross-entropy from a random start, returning the iterate nearest to being misclassified."""
+
+    def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
+        point = threat.project(x + start, x)
+        best, best_margin = point, x.new_full(y.shape, -torch.inf)
+        for _ in range(threat.steps):
+            point, best, best_margin = searcher.repeated(_tracked_step, threat, point, x, y, best, best_margin)
+        return keep_better(best, best_margin, point, signals.margin(searcher.logits(point), y))[:1]
+
+    return searcher.in_batches(search, x, threat.start(x, generator), y)[0]

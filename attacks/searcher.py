@@ -1,0 +1,100 @@
+"""The network that attacks search on, and the machinery that runs it quickly."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from .graphs import GraphCache
+
+Network = Callable[[Tensor], Tensor]
+Tensors = tuple[Tensor, ...]
+_P = ParamSpec("_P")
+
+
+class Searcher:
+    """Runs `network`, which is in eval mode, `rows` examples at a time.
+
+    With `compiled`, full batches and the attacks' element-wise work go through torch.compile. With `graphs`, repeated
+    steps replay as CUDA graphs. With `channels_last`, images are kept in that layout throughout a search.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        rows: int = 250,
+        *,
+        compiled: bool = False,
+        graphs: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        self.network = network
+        self.rows = rows
+        self.compiled = compiled
+        self.channels_last = channels_last
+        self._graphs = GraphCache() if graphs else None
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    @property
+    def replays(self) -> bool:
+        return self._graphs is not None
+
+    def on(self, network: Network) -> "Searcher":
+        """A searcher like this one for a variant of its network, which is not worth compiling."""
+        return Searcher(network, self.rows, graphs=self.replays, channels_last=self.channels_last)
+
+    def shrink(self) -> None:
+        """Make do with half the memory."""
+        self.rows = max(1, self.rows // 2)
+        self._graphs = GraphCache() if self.replays else None
+
+    def fused(self, function: Callable[_P, Any], x: Tensor) -> Callable[_P, Any]:
+        """`function`, compiled if `x` is a full batch: every other shape would cost a compilation of its own."""
+        if not self.compiled or len(x) != self.rows:
+            return function
+        if function not in self._compiled:
+            self._compiled[function] = torch.compile(function, dynamic=False)
+        return self._compiled[function]
+
+    def repeated(self, step: Callable[..., Tensors], *arguments: Any) -> Tensors:
+        """Call `step(self, *arguments)`, which a loop is going to do many times with the same shapes."""
+        return self._graphs(step, self, *arguments) if self._graphs else step(self, *arguments)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.fused(self.network, x)(self._laid_out(x))
+        return logits
+
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.forward(x)
+
+    def gradient(self, x: Tensor, signal: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits, and `signal(logits)` sent back to the input. No weight gradient is computed."""
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            logits = self.forward(x)
+            if not logits.requires_grad:
+                return logits, torch.zeros_like(x)
+            (gradient,) = torch.autograd.grad(logits, x, signal(logits.detach()), materialize_grads=True)
+        return logits.detach(), gradient
+
+    def in_batches(self, search: Callable[..., Tensors], *columns: Tensor) -> Tensors:
+        """Apply `search` to `rows` examples at a time. A short last batch is padded to one of a few fixed sizes."""
+        parts = []
+        for batch in zip(*[column.split(self.rows) for column in columns], strict=True):
+            count = len(batch[0])
+            if (size := self._padded(count)) > count:
+                repeats = torch.arange(size, device=batch[0].device) % count
+                batch = tuple(column[repeats] for column in batch)
+            parts.append([output[:count] for output in search(*map(self._laid_out, batch))])
+        return tuple(torch.cat(outputs) for outputs in zip(*parts, strict=True))
+
+    def _padded(self, count: int) -> int:
+        if self.replays and count:
+            return min(self.rows, max(32, 1 << (count - 1).bit_length()))
+        grain = max(1, self.rows // 16)
+        return min(self.rows, -(-count // grain) * grain)
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=torch.channels_last) if self.channels_last and x.ndim == 4 else x

@@ -1,0 +1,37 @@
+"""What an attack climbs, given as the gradient it sends back from the logits.
+
+Attacks normalise each example's input gradient, so a signal only has to be right up to a positive factor.
+"""
+
+import torch
+from torch import Tensor
+
+
+def is_class(logits: Tensor, y: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == y[:, None]
+
+
+def margin(logits: Tensor, y: Tensor, rivals: Tensor | None = None) -> Tensor:
+    """How far the best rival class is ahead of the label: positive when misclassified."""
+    others = is_class(logits, y) if rivals is None else ~rivals
+    return logits.masked_fill(others, -torch.inf).amax(1) - logits.gather(1, y[:, None])[:, 0]
+
+
+def toward_rivals(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
+    """The gradient of logsumexp over the rivals minus the label's logit."""
+    return logits.masked_fill(~rivals, -torch.inf).softmax(1) - is_class(logits, y).to(logits.dtype)
+
+
+def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """The cross-entropy's gradient divided by 1 − p(y), which does not vanish on confident examples."""
+    return toward_rivals(logits, y, ~is_class(logits, y))
+
+
+def divergence(logits: Tensor, clean_probabilities: Tensor) -> Tensor:
+    """The gradient of KL(clean ‖ softmax(logits)), its largest entry scaled to one."""
+    signal = logits.softmax(1) - clean_probabilities
+    # The entries sum to zero. Near p = 1 the top class's entry is lost to rounding; the others still give it.
+    top = is_class(logits, clean_probabilities.argmax(1))
+    rest = signal.masked_fill(top, 0)
+    signal = rest - top * rest.sum(1, keepdim=True)
+    return signal / signal.abs().amax(1, keepdim=True).clamp_min(torch.finfo(signal.dtype).tiny)

@@ -1,0 +1,89 @@
+"""Any attack of the torchattacks package, by name."""
+
+import ast
+import difflib
+import inspect
+import re
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import AttackError
+from .searcher import Network
+from .threat import Threat
+
+_EXAMPLE = "torchattacks:CW or torchattacks:CW:c=1,steps=50"
+
+
+@dataclass(frozen=True)
+class NamedAttack:
+    name: str  # in one spelling, for the result
+    kind: Any
+    options: dict[str, Any]
+
+    def run(self, network: Network, threat: Threat, x: Tensor, y: Tensor, classes: int, seed: int) -> Tensor:
+        """The attack is told the threat as far as it has parameters for it. Its points may lie anywhere."""
+        known = {"eps": threat.eps, "norm": threat.norm.capitalize(), "n_classes": classes, "seed": seed}
+        accepted = inspect.signature(self.kind).parameters
+        if "eps" in accepted and "steps" in accepted:
+            known["alpha"] = threat.step
+        options = {name: value for name, value in known.items() if name in accepted} | self.options
+        torch.manual_seed(seed)
+        try:
+            points: Tensor = self.kind(_AsModule(network, x.device), **options)(x.clone(), y)
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+            raise AttackError(f"{self.name} failed on this model and data: {error}") from error
+        return points.detach().to(x)
+
+
+class _AsModule(nn.Module):
+    def __init__(self, network: Network, device: torch.device) -> None:
+        super().__init__()
+        self.forward = network  # type: ignore[assignment]
+        # torchattacks finds the device by the first parameter.
+        self.anchor = nn.Parameter(torch.zeros((), device=device), requires_grad=False)
+
+
+def named_attack(spec: str) -> NamedAttack:
+    match = re.fullmatch(r"torchattacks:(\w+)[\s:,(]*(.*?)\)?", spec.strip(), re.IGNORECASE)
+    if not match:
+        raise AttackError(f"Cannot read --attack {spec}. Write {_EXAMPLE}.")
+    try:
+        package = import_module("torchattacks")
+    except ModuleNotFoundError:
+        raise AttackError('--attack needs an extra. In your clone of bench, run: pip install ".[torchattacks]"') from None
+    kinds = {
+        name.lower(): kind
+        for name, kind in vars(package).items()
+        if inspect.isclass(kind) and issubclass(kind, package.attack.Attack)
+    }
+    kind = kinds[_one_of(match[1].lower(), list(kinds), "torchattacks has no attack")]
+    accepted = list(inspect.signature(kind).parameters)[1:]
+    options = {}
+    for pair in filter(None, re.split(r"[\s,:]+", re.sub(r"\s*=\s*", "=", match[2]))):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise AttackError(f"Cannot read '{pair}' in --attack {spec}. Write {_EXAMPLE}.")
+        options[_one_of(name, accepted, f"{kind.__name__} has no parameter")] = _literal(value)
+    listed = ",".join(f"{name}={value}" for name, value in sorted(options.items()))
+    return NamedAttack(f"torchattacks:{kind.__name__}" + (f":{listed}" if listed else ""), kind, options)
+
+
+def _one_of(word: str, known: list[str], complaint: str) -> str:
+    if word not in known:
+        close = difflib.get_close_matches(word, known, n=1)
+        raise AttackError(f"{complaint} '{word}'. " + (f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."))
+    return word
+
+
+def _literal(text: str) -> Any:
+    top, slash, bottom = text.partition("/")
+    try:
+        return float(top) / float(bottom) if slash else ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError, ZeroDivisionError):
+        return text

@@ -1,0 +1,50 @@
+"""The judge of every attack: the user's unmodified model, in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .errors import AttackError
+from .searcher import Network
+from .threat import Threat
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """True fp32: by default a recent NVIDIA GPU convolves with ten bits of mantissa."""
+    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+class Judge:
+    def __init__(self, model: Network, rows: int = 250) -> None:
+        self.model = model
+        self.rows = rows
+
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.no_grad(), full_precision(x.device):
+            # A clone, since a model may normalise its input in place.
+            batches = [part.clone(memory_format=torch.contiguous_format) for part in x.split(self.rows)]
+            logits = torch.cat([self.model(batch) for batch in batches])
+        if not logits.isfinite().all():
+            raise AttackError("The model gives NaN or infinite logits, so it has no accuracy. Check its weights.")
+        return logits
+
+    def breaks(self, threat: Threat, points: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Which points are inside the ball, inside [0, 1], and misclassified."""
+        broken = torch.zeros_like(y, dtype=torch.bool)
+        moved = (points != x).flatten(1).any(1).nonzero()[:, 0]
+        if len(moved):
+            wrong = moved[self.logits(points[moved].nan_to_num(0.0).clamp(0, 1)).argmax(1) != y[moved]]
+            broken[wrong] = threat.contains(points[wrong], x[wrong]).to(y.device)
+        return broken

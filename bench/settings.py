@@ -1,0 +1,155 @@
+"""Settings as users type them. One table of fields serves the flags, TOML files and Python keywords."""
+
+import dataclasses
+import difflib
+import math
+import shlex
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bench.errors import UsageError
+
+Parser = Callable[[Any], Any]
+_T = TypeVar("_T")
+
+# By norm: the default radius and step.
+THREATS = {"l2": (128 / 255, 15 / 255), "linf": (8 / 255, 2 / 255)}
+
+
+def setting(default: Any, parse: Parser, help: str, group: str = "", *, repeatable: bool = False) -> Any:
+    metadata = {"parse": parse, "help": help, "group": group, "repeatable": repeatable}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def did_you_mean(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+
+
+def number(low: float = 0, high: float = 1e30, *, above: bool = False) -> Parser:
+    """A decimal or a fraction such as 8/255, from `low` (or `above` it) to `high`."""
+
+    def parse(value: Any) -> float:
+        try:
+            top, slash, bottom = str(value).partition("/")
+            result = float(top) / float(bottom) if slash else float(top)
+        except (ValueError, ZeroDivisionError):
+            raise ValueError("Give a number such as 0.5, or a fraction such as 8/255.") from None
+        if not low <= result <= high or (above and result == low):
+            limit = f" and at most {high:g}" if high < 1e30 else ", and finite"
+            raise ValueError(f"It must be {'above' if above else 'at least'} {low:g}{limit}.")
+        return result
+
+    return parse
+
+
+def whole(low: int = 0) -> Parser:
+    def parse(value: Any) -> int:
+        if not str(value).strip().removesuffix(".0").isdecimal() or float(value) < low:
+            raise ValueError(f"Give a whole number, at least {low}.")
+        return int(str(value).strip().removesuffix(".0"))
+
+    return parse
+
+
+def choice(*names: str, **aliases: str) -> Parser:
+    def parse(value: Any) -> str:
+        name = str(value).strip().lower().replace("_", "-")
+        name = aliases.get(name.replace("-", ""), name)
+        if name not in names:
+            raise ValueError(did_you_mean(name, names))
+        return name
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    return bool(choice("true", "false", yes="true", no="false")(value) == "true")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError("Give a name or a path.")
+    return str(value)
+
+
+norm_name = choice("l2", "linf", **{"2": "l2", "ℓ2": "l2", "inf": "linf", "linfinity": "linf", "ℓ∞": "linf"})
+
+
+def field_name(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_settings(kind: type[_T], given: Mapping[str, Any]) -> _T:
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    values = {}
+    for key, value in given.items():
+        name = field_name(key)
+        if name not in fields:
+            raise UsageError(f"There is no setting {key!r}. {did_you_mean(name, fields)}")
+        if value is None:
+            continue
+        try:
+            values[name] = fields[name].metadata["parse"](value)
+        except ValueError as error:
+            raise UsageError(f"{flag(name)} cannot be {value!r}. {error}") from None
+    return kind(**values)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text and fractions need quotes, as in eps = \"8/255\", and Windows paths single ones: 'C:\\data'."
+        raise UsageError(f"{path} is not valid TOML: {error}. {hint}") from None
+
+
+def by_field_name(table: Mapping[str, Any]) -> dict[str, Any]:
+    named = {field_name(key): value for key, value in table.items()}
+    if len(named) < len(table):
+        raise UsageError(f"One setting is given twice, spelled two ways, among: {', '.join(table)}.")
+    return named
+
+
+def radius_and_step(norm: str, eps: float | None, step: float | None) -> tuple[float, float]:
+    """Fill in the defaults; given only a radius, the step keeps its ratio to it."""
+    usual_eps, usual_step = THREATS[norm]
+    eps = usual_eps if eps is None else eps
+    for name, size in [("radius", eps), ("step", step or 0)]:
+        if norm == "linf" and size > 1:
+            raise UsageError(f"Pixels lie in [0, 1], so an ℓ∞ {name} of {size:g} is too large: did you mean {size:g}/255?")
+    return eps, usual_step * (eps / usual_eps) if step is None else step
+
+
+def radius_warning(norm: str, eps: float) -> str | None:
+    if norm == "linf" and eps >= 0.5:
+        return f"Warning: an ℓ∞ radius of {spelled(eps)} can paint any image grey. The usual one is 8/255."
+    return None
+
+
+def spelled(value: Any) -> str:
+    """A value as a user would type it, so that it parses back to itself."""
+    if isinstance(value, float) and math.isfinite(value) and len(repr(value)) > 10:
+        levels = Fraction(value * 255).limit_denominator(100)
+        if float(levels) / 255 == value:
+            return f"{float(levels):g}/255"
+    return str(value)
+
+
+def command_line(words: list[str], settings: Mapping[str, Any]) -> str:
+    for name, value in settings.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            if item is not None and item is not False:
+                words = [*words, flag(name)] if item is True else [*words, flag(name), spelled(item)]
+    return shlex.join(words)

@@ -1,0 +1,1 @@
+"""Adversarial training: every method and outer optimiser through one step."""

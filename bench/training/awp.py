@@ -1,0 +1,32 @@
+"""Adversarial weight perturbation (Wu, Xia and Wang 2020)."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from bench.cluster import Cluster
+
+
+@contextmanager
+def perturbed_weights(model: nn.Module, losses: Callable[[], Tensor], gamma: float, cluster: Cluster) -> Iterator[None]:
+    """Move each weight tensor uphill by `gamma` of its own length, for the duration."""
+    if not gamma:
+        yield
+        return
+    weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
+    statistics = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    shifts = [cluster.sum(g) for g in torch.autograd.grad(losses().sum(), weights, materialize_grads=True)]
+    with torch.no_grad():
+        for buffer, saved in statistics:
+            buffer.copy_(saved)
+        lengths, slopes = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(shifts))
+        torch._foreach_mul_(shifts, torch.where(slopes == 0, 0, gamma * lengths / slopes).unbind())
+        torch._foreach_add_(weights, shifts)
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            # Subtracted, because restoring a saved copy would undo the optimiser's step.
+            torch._foreach_sub_(weights, shifts)

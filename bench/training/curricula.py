@@ -1,0 +1,122 @@
+"""Friendly Training (Marullo et al. 2021 and 2022): making inputs easier early in a run."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bench.attacks.searcher import Searcher, Tensors
+from bench.attacks.signals import is_class
+from bench.cluster import Cluster
+from bench.models.simplifiers import Simplifier
+from bench.training.settings import TrainSettings
+
+Batches = Iterable[tuple[Tensor, Tensor]]
+Part = nn.Module | torch.optim.Optimizer
+
+
+@dataclass
+class Curriculum:
+    """Leaves inputs as they are. `update` counts the weight updates made so far; the model is in eval mode."""
+
+    settings: TrainSettings
+    model: nn.Module
+    searcher: Searcher
+    example: Tensor
+    classes: int
+    updates_per_epoch: int
+    cluster: Cluster
+
+    def simplifies(self, update: int) -> bool:
+        return False
+
+    def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
+        return x
+
+    def after_epoch(self, batches: Callable[[], Batches], update: int) -> None:
+        pass
+
+    def parts(self) -> dict[str, Part]:
+        """What belongs in the resume state."""
+        return {}
+
+    def _scale(self, update: int) -> float:
+        last = self.settings.ft_ratio * self.settings.epochs * self.updates_per_epoch
+        return max(1 - update / last, 0) ** 2
+
+    def _bounded(self, x: Tensor) -> Tensor:
+        """The papers leave the change unbounded; an attack needs pixels."""
+        return x.clamp(0, 1) if self.settings.eps else x
+
+
+class Friendly(Curriculum):
+    """Gradient descent on the input, for fewer steps as the run goes on."""
+
+    def steps(self, update: int) -> int:
+        return math.floor(self.settings.ft_steps * self._scale(update) + 1e-9)
+
+    def simplifies(self, update: int) -> bool:
+        return self.steps(update) > 0
+
+    def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
+        def descend(x: Tensor, y: Tensor) -> Tensors:
+            for _ in range(self.steps(update)):
+                (x,) = self.searcher.repeated(_ease, x, y, self.settings.ft_rate / batch_size, self.settings.ft_confidence)
+            return (x,)
+
+        return self._bounded(self.searcher.in_batches(descend, x, y)[0])
+
+
+def _ease(searcher: Searcher, x: Tensor, y: Tensor, rate: float, confidence: float) -> Tensors:
+    def unless_confident(logits: Tensor) -> Tensor:
+        probabilities = logits.softmax(1)
+        top, prediction = probabilities.max(1)
+        still_hard = (prediction != y) | (top <= confidence)
+        return (probabilities - is_class(logits, y).to(logits.dtype)) * still_hard[:, None]
+
+    return (x - rate * searcher.gradient(x, unless_confident)[1],)
+
+
+@dataclass
+class NeuralFriendly(Curriculum):
+    """A network rewrites the inputs; it and the classifier take turns, an epoch each."""
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        labels = self.classes if settings.nft_labels else 0
+        self.simplifier = Simplifier(tuple(self.example.shape), labels, settings.nft_filters, settings.nft_blocks)
+        self.simplifier.to(self.example.device)
+        self.optimizer = torch.optim.Adam(self.simplifier.parameters(), settings.nft_rate)
+        self._averaged = self.cluster.averaging(self.simplifier)
+
+    def parts(self) -> dict[str, Part]:
+        return {"simplifier": self.simplifier, "simplifier_optimizer": self.optimizer}
+
+    def simplifies(self, update: int) -> bool:
+        return self._scale(update - update % self.updates_per_epoch) > 0
+
+    def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
+        with torch.no_grad():
+            return self._bounded(self.simplifier(x, y))
+
+    def after_epoch(self, batches: Callable[[], Batches], update: int) -> None:
+        if not self.simplifies(update):
+            return
+        for x, y in batches():
+            self.optimizer.zero_grad()
+            share = len(self.cluster.shard(y)) * self.cluster.size / len(y)
+            loss = self._averaged(partial(self.loss, self.cluster.shard(x), self.cluster.shard(y), update))
+            (share * loss).backward(inputs=list(self.simplifier.parameters()))
+            self.optimizer.step()
+
+    def loss(self, x: Tensor, y: Tensor, update: int) -> Tensor:
+        simple = self.simplifier(x, y)
+        restraint = self.settings.nft_eta * (1 - self._scale(update))
+        return F.cross_entropy(self.model(self._bounded(simple)), y) + restraint * F.mse_loss(simple, x)
+
+
+CURRICULA: dict[str, type[Curriculum]] = {"none": Curriculum, "ft": Friendly, "nft": NeuralFriendly}

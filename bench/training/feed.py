@@ -1,0 +1,86 @@
+"""The training examples: what is held out, and the batches of each epoch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bench.data.augment import augment
+from bench.data.loading import load_dataset, load_extra
+from bench.devices import generator_for
+from bench.errors import UsageError
+from bench.training.settings import TrainSettings
+
+
+class Feed:
+    """Order and augmentation depend on the seed and the epoch alone, so runs with one seed see the same batches."""
+
+    def __init__(self, settings: TrainSettings, device: torch.device, processes: int = 1) -> None:
+        self.settings, self.device = settings, device
+        side = settings.image_size
+        self.dataset = load_dataset(
+            settings.data,
+            data_dir=Path(settings.data_dir) if settings.data_dir else None,
+            image_size=(3, side, side) if side else None,
+        )
+        assert self.dataset.train is not None
+        examples = self.dataset.train.select(torch.arange(len(self.dataset.train))[: settings.train_size])
+        self.digest = examples.digest()
+        self.augmentation = settings.augment or self.dataset.augmentation
+        if self.augmentation != "none" and len(examples.shape) != 3:
+            raise UsageError(f"--augment {self.augmentation} needs images, and {self.dataset.name} holds vectors.")
+
+        held_out = settings.val_size or max(1, min(1000, len(examples) // 10))
+        # BatchNorm needs two examples in every process.
+        fewest = 2 * processes
+        if min(len(examples) - held_out, settings.batch_size) < fewest:
+            raise UsageError(
+                f"A batch needs at least {fewest} examples, but --batch-size is {settings.batch_size} and "
+                f"{max(0, len(examples) - held_out)} of the {len(examples)} training examples are not held out."
+            )
+        # The same for every seed, and drawn at random because files are often sorted by class.
+        order = torch.randperm(len(examples), generator=generator_for("cpu", "validation"))
+        self.validation = examples.select(order[:held_out]).to(device)
+        self.train = examples.select(order[held_out:]).to(device)
+        self.labels = shuffled_share(self.train.labels, settings.label_noise).to(device)
+        self.sizes = batch_sizes(len(self.train), settings.batch_size, fewest)
+
+        self.extra = load_extra(settings.extra_data, examples.shape).to(device) if settings.extra_data else None
+        if self.extra is not None:
+            self.digest += "+" + self.extra.digest()
+            self._extra_labels = self.extra.labels.to(device)
+            if (top := int(self.extra.labels.max())) >= self.dataset.classes:
+                raise UsageError(f"--extra-data has label {top}, but there are {self.dataset.classes} classes.")
+
+    def sample(self) -> Tensor:
+        return self.train.inputs(torch.arange(min(8, len(self.train))))
+
+    def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        seed, count = self.settings.seed, len(self.train)
+        order = torch.randperm(count, generator=generator_for("cpu", seed, epoch, "order")).to(self.device)
+        generator = generator_for(self.device, seed, epoch, "augmentation")
+        for indices in order.split(self.sizes):
+            x, y = self.train.inputs(indices), self.labels[indices]
+            if self.extra is not None and (replaced := round(self.settings.extra_ratio * len(y))):
+                drawn = torch.randint(len(self.extra), (replaced,), generator=generator, device=self.device)
+                x[:replaced], y[:replaced] = self.extra.inputs(drawn), self._extra_labels[drawn]
+            yield augment(x, self.augmentation, generator), y
+
+
+def batch_sizes(examples: int, size: int, fewest: int) -> list[int]:
+    """Every example is used; a remainder below `fewest` joins the batch before it."""
+    sizes = [size] * (examples // size)
+    if examples % size >= fewest:
+        sizes.append(0)
+    sizes[-1] += examples % size
+    return sizes
+
+
+def shuffled_share(labels: Tensor, share: float) -> Tensor:
+    """Permute the labels of that share of the examples among themselves, the same way for every seed."""
+    generator = generator_for("cpu", "label noise")
+    chosen = torch.randperm(len(labels), generator=generator)[: round(share * len(labels))]
+    noisy = labels.clone()
+    noisy[chosen] = labels[chosen[torch.randperm(len(chosen), generator=generator)]]
+    return noisy

@@ -1,0 +1,81 @@
+"""Claiming a run folder, and keeping its files in step with the resume state."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bench import __version__
+from bench.data.loading import dataset_name
+from bench.errors import UsageError
+from bench.files import write_file, write_json
+from bench.models.checkpoint import Card, checkpoint_bytes
+from bench.runs import FORMAT, History, Run
+from bench.settings import flag, spelled
+from bench.training.averaging import Average
+from bench.training.settings import TrainSettings, train_settings
+
+
+def run_config(settings: TrainSettings, data_digest: str, data_note: str, device: str) -> dict[str, Any]:
+    folder = settings.data_dir and str(Path(settings.data_dir).expanduser().resolve())
+    return {
+        "format": FORMAT,
+        "version": __version__,
+        "settings": settings.identity(),
+        "command": settings.command(),
+        "device": device,
+        "data_sha256": data_digest,
+        "data_note": data_note,
+        # So that the run can be evaluated from any working directory.
+        "data_source": dataset_name(settings.data) or str(Path(settings.data).expanduser().resolve()),
+        "data_dir": folder,
+    }
+
+
+def claim(run: Run, config: dict[str, Any]) -> dict[str, Any]:
+    """Start the folder, or check that it holds this very run. Returns the config that it holds."""
+    if not run.config_path.exists():
+        ours = [run.state_path, run.history_path, run.checkpoint("best"), run.checkpoint("last")]
+        if taken := [path.name for path in ours if path.exists()]:
+            raise UsageError(f"{run.folder} already holds {taken[0]}, but no config.json. Choose another --out.")
+        write_json(run.config_path, config)
+        return config
+    stored = run.config()
+    # Completed afresh, so that a setting added by a later release takes its default.
+    before = train_settings(stored["settings"]).identity()
+    differences = [
+        f"{flag(name)} is {spelled(before[name])} there and {spelled(value)} here"
+        for name, value in config["settings"].items()
+        if before[name] != value and name not in ("data", "extra_data")  # compared by content instead
+    ]
+    if stored["data_sha256"] != config["data_sha256"] and not differences:
+        differences = [f"its training data ({before['data']}) differs from the data given now"]
+    if differences:
+        raise UsageError(f"{run.folder} holds another run: {'; '.join(differences)}. Choose another --out.")
+    return stored
+
+
+def best_epoch(history: History, prefix: str = "") -> int | None:
+    """By PGD-10 validation accuracy, then clean accuracy, then the later epoch."""
+    eligible = [entry for entry in history if entry["eligible"]]
+    best = max(eligible, key=lambda e: (e[f"{prefix}val_robust"], e[f"{prefix}val_clean"], e["epoch"]), default=None)
+    return int(best["epoch"]) if best else None
+
+
+def publish(
+    run: Run, network: nn.Module, average: Average | None, card: Card, config: dict[str, Any], history: History
+) -> None:
+    """Write what follows from the resume state of the epoch just ended. Doing it twice changes nothing."""
+    epoch = len(history)
+    card = replace(card, training=config | {"epoch": epoch})
+    kinds = [("", "", average), ("-live", "live_", None)] if average else [("", "", None)]
+    for suffix, prefix, averaged in kinds:
+        with averaged.swapped_in() if averaged else nullcontext():
+            content = checkpoint_bytes(network, card)
+        write_file(run.checkpoint(f"last{suffix}"), content)
+        if best_epoch(history, prefix) == epoch:
+            write_file(run.checkpoint(f"best{suffix}"), content)
+    write_file(run.history_path, "".join(json.dumps({"format": FORMAT} | entry) + "\n" for entry in history))

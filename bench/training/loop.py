@@ -1,0 +1,150 @@
+"""A training run from its settings to its finished folder."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.attacks.modes import eval_mode
+from bench.cluster import Cluster, joined
+from bench.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
+from bench.progress import SILENT, Progress
+from bench.runs import History, Run
+from bench.settings import radius_warning
+from bench.training.averaging import Average
+from bench.training.curricula import Part
+from bench.training.feed import Feed
+from bench.training.folder import best_epoch, claim, publish, run_config
+from bench.training.network import initial_model
+from bench.training.plots import plot_history, plot_simplified
+from bench.training.resume import load_state, save_state
+from bench.training.settings import TrainSettings, train_settings
+from bench.training.step import Stepper
+from bench.training.tally import Tally
+from bench.training.tensorboard import tensorboard_log
+from bench.training.validation import validate
+from bench.tuning import autotuned_convolutions
+
+_SECONDS_BETWEEN_PLOTS = 30
+_MOST_SIMPLIFIED_SHEETS = 12
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    history: History
+    best_epoch: int
+
+
+def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any) -> Trained:
+    """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
+    settings = train_settings(given)
+    run = Run(Path(out or Path("runs") / settings.name()).expanduser())
+    device = choose_device(settings.device)
+    with ExitStack() as stack:
+        cluster = stack.enter_context(joined(device))
+        stack.enter_context(own_random_state(device))
+        stack.enter_context(autotuned_convolutions(not settings.plain))
+        progress = progress if cluster.leads else SILENT
+        if warning := radius_warning(settings.norm, settings.eps):
+            progress.note(warning)
+        log = tensorboard_log(run.folder) if settings.tensorboard else None
+        training = _Training(settings, run, device, cluster, progress)
+        stack.enter_context(cluster.owning(run.folder))
+        history = training.finish(log)
+    return Trained(run.folder, history, best_epoch(history) or len(history))
+
+
+class _Training:
+    def __init__(
+        self, settings: TrainSettings, run: Run, device: torch.device, cluster: Cluster, progress: Progress
+    ) -> None:
+        self.settings, self.run, self.cluster, self.progress = settings, run, cluster, progress
+        self.feed = Feed(settings, device, cluster.size)
+        self.model, self.card = initial_model(settings, self.feed, progress)
+        self.updates = len(self.feed.sizes)
+        self.device = describe_device(device) + (f" × {cluster.size}" if cluster.size > 1 else "")
+        self.stepper = Stepper(settings, self.model, self.feed.sample(), self.card.classes, self.updates, cluster, progress)
+        self.average = Average(self.model.network, settings.ema) if settings.ema else None
+        self.parts: dict[str, Part] = {"model": self.model.network, "optimizer": self.stepper.optimizer}
+        self.parts |= self.stepper.curriculum.parts() | ({"average": self.average} if self.average else {})
+
+    def finish(self, log: Callable[[dict[str, float]], None] | None) -> History:
+        settings, run = self.settings, self.run
+        config = run_config(settings, self.feed.digest, self.feed.dataset.note, self.device)
+        config = self.cluster.by_leader(partial(claim, run, config))
+        history = load_state(run.state_path, self.parts) if run.state_path.exists() else []
+        write_files = partial(publish, run, self.model.network, self.average, self.card, config, history)
+        self.progress.note(f"Training {settings.name()} on {len(self.feed.train):,} examples, on {self.device}.")
+        if history:
+            self.progress.note(f"Resuming: {len(history)} of {settings.epochs} epochs are done.")
+            self.cluster.by_leader(write_files)
+
+        plotted = time.monotonic()
+        with self.progress.task("train", settings.epochs * self.updates, len(history) * self.updates) as advance:
+            for epoch in range(len(history) + 1, settings.epochs + 1):
+                history.append(self._epoch(epoch, advance))
+                # The state goes first: a run killed after it rewrites the other files when it resumes.
+                self.cluster.by_leader(partial(save_state, run.state_path, self.parts, history))
+                self.cluster.by_leader(write_files)
+                if log and self.cluster.leads:
+                    log(history[-1])
+                self.progress.note(_epoch_line(history[-1], settings.epochs))
+                if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
+                    self._plot(history)
+                    plotted = time.monotonic()
+        self._plot(history)
+        return history
+
+    def _epoch(self, epoch: int, advance: Callable[[int], None]) -> dict[str, float]:
+        began, seed, stepper = time.perf_counter(), self.settings.seed, self.stepper
+        first = (epoch - 1) * self.updates
+        stepper.refresh()
+        self._show_simplified(epoch, first)
+        torch.manual_seed(derived_seed(seed, epoch, "dropout", self.cluster.rank))
+        generator = generator_for(self.feed.device, seed, epoch, "attack")
+        tally = Tally(epoch, first, self.settings.alpha, self.cluster)
+        for update, (x, y) in enumerate(self.feed.batches(epoch), first):
+            tally.add(stepper(x, y, update, generator))
+            if self.average:
+                self.average.follow(update)
+            advance(1)
+        entry = {"epoch": epoch, "lr": stepper.rate(first)} | tally.summary() | stepper.outer.summary()
+        entry["eligible"] = int(not stepper.curriculum.simplifies(first) or epoch == self.settings.epochs)
+
+        for module in filter(None, [self.model, self.average]):
+            self.cluster.share_buffers(module)
+        with eval_mode(self.model):
+            stepper.curriculum.after_epoch(partial(self.feed.batches, epoch), first + self.updates)
+            accuracies = validate(stepper, self.feed.validation, seed)
+            if self.average:
+                entry |= {f"live_{name}": value for name, value in accuracies.items()}
+                with self.average.swapped_in():
+                    accuracies = validate(stepper, self.feed.validation, seed)
+        return entry | accuracies | {"seconds": round(time.perf_counter() - began, 3)}
+
+    def _show_simplified(self, epoch: int, update: int) -> None:
+        curriculum, x = self.stepper.curriculum, self.feed.sample()
+        if not (self.cluster.leads and curriculum.simplifies(update) and x.ndim == 4):
+            return
+        if (epoch - 1) % max(1, round(self.settings.ft_ratio * self.settings.epochs / _MOST_SIMPLIFIED_SHEETS)) == 0:
+            y = self.feed.labels[: len(x)]
+            with eval_mode(self.model):
+                simple = curriculum.simplify(x, y, update, self.settings.batch_size)
+            plot_simplified(self.run.folder, epoch, x, y, simple)
+
+    def _plot(self, history: History) -> None:
+        title = f"{self.run.folder.resolve().name}: {self.settings.method}, {self.settings.outer}, {self.settings.norm}"
+        self.cluster.by_leader(partial(plot_history, self.run.folder, title, history, best_epoch(history)))
+
+
+def _epoch_line(entry: dict[str, float], epochs: int) -> str:
+    return (
+        f"epoch {entry['epoch']}/{epochs}  loss {entry['loss']:.3f}  validation: clean {entry['val_clean']:.1f}%  "
+        f"PGD-10 {entry['val_robust']:.1f}%  ({entry['seconds']:.1f} s)"
+    )

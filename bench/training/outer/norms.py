@@ -1,0 +1,263 @@
+"""Per-example gradient norms from one extra backward pass, without building per-example gradients of the network.
+
+While the losses are computed, each operation that has a rule gets a tap on its output. The extra pass hands every tap
+its signal. A parameter that reaches the losses in any other way gets one backward pass per example: slow, and exact.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from bench.training.outer import rules
+from bench.training.outer.rules import Gradients
+
+
+@dataclass
+class _Tap:
+    gradients: dict[Tensor, Callable[[Tensor], Gradients]] = field(default_factory=dict)  # by parameter
+    centred: bool = False  # the output feeds a BatchNorm in train mode
+    slope: Tensor | None = None  # of such a BatchNorm, with its batch statistics held constant
+
+
+class _Tapped(torch.autograd.Function):
+    """The identity, except in the pass that measures."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, token: Tensor, x: Tensor | None, meter: "NormMeter", tap: _Tap) -> Tensor:
+        ctx.mark_dirty(output)  # so that it need not be copied, and an in-place activation may follow
+        ctx.set_materialize_grads(False)
+        ctx.meter, ctx.tap = meter, tap
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *signals: Tensor | None) -> tuple[Tensor | None, ...]:
+        signal = signals[0]
+        if ctx.meter.measuring and signal is not None:
+            ctx.meter.receive(ctx.tap, signal)
+            if ctx.tap.slope is not None:
+                return None, None, signal * ctx.tap.slope.to(signal.dtype), None, None
+        return signal, None, None, None, None
+
+
+class NormMeter(TorchFunctionMode):
+    """Compute the losses of one batch inside `with meter:`, then ask for `meter.norms(losses)`."""
+
+    def __init__(self, model: nn.Module, examples: int, patch_dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.measuring = False
+        self._examples = examples
+        self._patch_dtype = patch_dtype
+        self._parameters: dict[int, Tensor] = {id(p): p for p in model.parameters() if p.requires_grad}
+        self._token = next(model.parameters()).new_zeros((), requires_grad=True)
+        self._ruled_uses: set[Any] = set()  # the graph nodes through which tapped operations read parameters
+        self._multiplied: set[Tensor] = set()
+        self._broadcast: set[Tensor] = set()
+        self._waiting: Counter[Tensor] = Counter()
+        self._received: defaultdict[Tensor, list[Gradients]] = defaultdict(list)
+        self._unruled: set[Tensor] = set()
+        self._squares: list[Tensor] = []
+
+    def norms(self, losses: Tensor) -> Tensor:
+        """‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
+        self._unruled = set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
+        self.measuring = True
+        torch.autograd.grad(losses.sum(), self._token, retain_graph=True, allow_unused=True)
+        self.measuring = False
+        self._squares += [rules.squared_norms(parts) for parts in self._received.values()]
+        if unruled := [p for p in self._parameters.values() if p in self._unruled]:
+            each = (torch.autograd.grad(loss, unruled, retain_graph=True, materialize_grads=True) for loss in losses)
+            self._squares.append(torch.stack([nn.utils.get_total_norm(g).square() for g in each]))
+        self._ruled_uses.clear()
+        self._received.clear()
+        return torch.stack(self._squares).sum(0).clamp_min(0).sqrt()
+
+    def receive(self, tap: _Tap, signal: Tensor) -> None:
+        while tap.gradients:
+            parameter, gradients = tap.gradients.popitem()
+            if parameter in self._unruled:
+                continue
+            self._received[parameter].append(gradients(signal))
+            self._waiting[parameter] -= 1
+            if not self._waiting[parameter]:
+                self._squares.append(rules.squared_norms(self._received.pop(parameter)))
+
+    def _reached_without_a_rule(self, losses: Tensor) -> Iterator[Tensor]:
+        seen, nodes = set(self._ruled_uses), [losses.grad_fn]
+        while nodes:
+            node = nodes.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                nodes += [earlier for earlier, _ in node.next_functions]
+                if id(variable := getattr(node, "variable", None)) in self._parameters:
+                    yield self._parameters[id(variable)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule = _RULES.get(func) if torch.is_grad_enabled() else None
+        output = rule(self, func, *args, **kwargs or {}) if rule else None
+        return func(*args, **kwargs or {}) if output is None else output
+
+    def _parameter(self, value: Any) -> Tensor | None:
+        """The parameter that `value` is, or is a reshaping of."""
+        if not isinstance(value, Tensor) or not value.requires_grad:
+            return None
+        base = value._base
+        if base is not None and base.numel() == value.numel() and base.is_contiguous() and value.is_contiguous():
+            value = base
+        return self._parameters.get(id(value))
+
+    def _read(self, tap: _Tap, value: Any, gradients: Callable[[Tensor], Gradients], product: bool = False) -> Any:
+        """Note that `tap` measures this use of `value`, if it is a parameter; the operation reads what is returned."""
+        parameter = self._parameter(value)
+        if parameter is None or parameter in tap.gradients or (product and parameter is not value):
+            return value
+        tap.gradients[parameter] = gradients
+        self._waiting[parameter] += 1
+        (self._multiplied if product else self._broadcast).add(parameter)
+        alias = value.view_as(value)
+        self._ruled_uses.add(alias.grad_fn)
+        return alias
+
+    def _tapped(self, tap: _Tap, output: Tensor, x: Tensor | None = None) -> Tensor:
+        if not output.requires_grad:
+            return output
+        tapped: Tensor = _Tapped.apply(output.clone() if output._is_view() else output, self._token, x, self, tap)
+        return tapped
+
+    def _by_example(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.ndim > 1 and len(x) == self._examples
+
+    def _linear(self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if not self._by_example(input) or weight.ndim != 2:
+            return None
+        tap, x = _Tap(), input.detach()
+        weight = self._read(tap, weight, lambda s: rules.linear(x, s, tap.centred and x.ndim == 2), product=True)
+        bias = self._read(tap, bias, lambda s: rules.broadcast(s, s.shape[-1:]) * (not tap.centred or x.ndim > 2))
+        return self._tapped(tap, func(input, weight, bias))
+
+    def _convolution(
+        self,
+        func: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        kernel = weight.shape[2:]
+        if padding == "valid":
+            padding = 0
+        elif padding == "same" and all(side % 2 for side in kernel) and dilation in (1, (1, 1)):
+            padding = [side // 2 for side in kernel]
+        if not self._by_example(input) or input.ndim != 4 or isinstance(padding, str):
+            return None
+        tap, x, options = _Tap(), input.detach(), (stride, padding, dilation, groups)
+        dtype = self._patch_dtype or x.dtype
+        weight = self._read(tap, weight, lambda s: rules.convolution(x, s, tap.centred, kernel, options, dtype), True)
+        bias = self._read(tap, bias, lambda s: rules.per_channel(s) * (not tap.centred))
+        return self._tapped(tap, func(input, weight, bias, *options))
+
+    def _batch_norm(
+        self,
+        func: Any,
+        input: Tensor,
+        running_mean: Any,
+        running_var: Any,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        if not self._by_example(input):
+            return None
+        tap, x = _Tap(), input.detach()
+
+        def scale_gradients(signal: Tensor) -> Tensor:
+            return (rules.per_channel(signal * x) - mean * rules.per_channel(signal)) * inverse_std
+
+        affine = self._read(tap, weight, scale_gradients), self._read(tap, bias, rules.per_channel)
+        # What F.batch_norm calls; this way it also returns the batch statistics.
+        output, mean, inverse_std, *_ = torch._batch_norm_impl_index(
+            input, *affine, running_mean, running_var, training, momentum, eps, torch.backends.cudnn.enabled
+        )
+        if not training:
+            mean, inverse_std = running_mean, (running_var + eps).rsqrt()
+            return self._tapped(tap, output)
+        mean, inverse_std = mean.detach(), inverse_std.detach()
+        slope = inverse_std if weight is None else inverse_std * weight.detach()
+        tap.slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+        _centre_sources(input.grad_fn)
+        return self._tapped(tap, output, input)
+
+    def _layer_norm(
+        self, func: Any, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Tensor | None:
+        shape = torch.Size(normalized_shape)
+        return self._normalised(
+            lambda x, *affine: func(x, shape, *affine, eps=eps), input, weight, bias, lambda s: rules.broadcast(s, shape)
+        )
+
+    def _group_norm(
+        self, func: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Tensor | None:
+        return self._normalised(
+            lambda x, *affine: func(x, num_groups, *affine, eps=eps), input, weight, bias, rules.per_channel
+        )
+
+    def _normalised(
+        self, normalise: Callable[..., Tensor], input: Tensor, weight: Any, bias: Any, total: Callable[[Tensor], Tensor]
+    ) -> Tensor | None:
+        if not self._by_example(input):
+            return None
+        tap, x = _Tap(), input.detach()
+        affine = self._read(tap, weight, lambda s: total(s * normalise(x))), self._read(tap, bias, total)
+        return self._tapped(tap, normalise(input, *affine))
+
+    def _elementwise(self, func: Any, *operands: Any, **options: Any) -> Tensor | None:
+        """A parameter added to or multiplied into every example: position embeddings, layer scales."""
+        if options or len(operands) != 2:
+            return None
+        x, value = operands if self._parameter(operands[0]) is None else operands[::-1]
+        if self._parameter(value) is None or self._parameter(x) is not None or not self._by_example(x):
+            return None
+        if value.ndim > x.ndim or (value.ndim == x.ndim and len(value) != 1):
+            return None
+        tap, shape, factor = _Tap(), value.shape, x.detach() if "mul" in func.__name__ else 1
+        return self._tapped(tap, func(x, self._read(tap, value, lambda s: rules.broadcast(s * factor, shape))))
+
+    def _expand(self, func: Any, value: Tensor, *sizes: Any, **options: Any) -> Tensor | None:
+        """A parameter repeated for every example: a class token."""
+        if self._parameter(value) is None or value.shape[:1] != (1,):
+            return None
+        if not self._by_example(func(value, *sizes, **options)):
+            return None
+        tap, shape = _Tap(), value.shape
+        return self._tapped(tap, func(self._read(tap, value, lambda s: rules.broadcast(s, shape)), *sizes, **options))
+
+
+def _centre_sources(node: Any) -> None:
+    """Mark the layers whose outputs a BatchNorm reads, directly or through residual sums."""
+    if hasattr(node, "tap"):
+        node.tap.centred = True
+    elif node is not None and node.name().startswith("AddBackward"):
+        for earlier, _ in node.next_functions:
+            _centre_sources(earlier)
+
+
+_RULES: dict[Any, Callable[..., Tensor | None]] = {
+    F.linear: NormMeter._linear,
+    F.conv2d: NormMeter._convolution,
+    F.batch_norm: NormMeter._batch_norm,
+    F.layer_norm: NormMeter._layer_norm,
+    F.group_norm: NormMeter._group_norm,
+    Tensor.expand: NormMeter._expand,
+    **dict.fromkeys([Tensor.add, Tensor.mul, torch.add, torch.mul], NormMeter._elementwise),
+}

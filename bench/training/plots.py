@@ -1,0 +1,60 @@
+"""The pictures in a run folder."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from bench.figures import CLEAN, OTHER, ROBUST, image_sheet, panels, save_figure, stretched
+from bench.runs import History
+
+
+def plot_history(folder: Path, title: str, history: History, best_epoch: int | None) -> None:
+    epochs = [entry["epoch"] for entry in history]
+
+    def line(panel: Any, key: str, colour: str, label: str = "", style: str = "-") -> None:
+        if key in history[0]:
+            marker = "o" if len(history) < 20 else ""
+            panel.plot(epochs, [entry[key] for entry in history], style, color=colour, label=label, marker=marker, ms=3)
+            panel.set_xlabel("epoch")
+            panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+    figure, ((accuracy, loss, rate),) = panels(1, 3, 4, 3.4)
+    for name, colour, label in [("clean", CLEAN, "clean"), ("robust", ROBUST, "PGD-10")]:
+        line(accuracy, f"val_{name}", colour, label)
+        line(accuracy, f"live_val_{name}", colour, f"{label}, not averaged", ":")
+    if best_epoch:
+        accuracy.axvline(best_epoch, color=OTHER, linestyle="--", linewidth=1, label=f"best (epoch {best_epoch})")
+    accuracy.set_title("validation accuracy (%)")
+    accuracy.legend(frameon=False)
+    line(loss, "loss", OTHER)
+    loss.set_title("training loss")
+    line(rate, "lr", OTHER)
+    rate.set(title="learning rate at the epoch's start", ylim=(0, None))
+    save_figure(folder / "curves.png", figure, title)
+
+    if "norm_median" in history[0]:
+        figure, ((norms, variance, clipping),) = panels(1, 3, 4, 3.4)
+        line(norms, "norm_median", ROBUST, "median")
+        band = [[entry[key] for entry in history] for key in ("norm_p10", "norm_p90")]
+        norms.fill_between(epochs, *band, color=ROBUST, alpha=0.2, linewidth=0, label="10% to 90%")
+        norms.set(title="per-example gradient norm", ylim=(0, None))
+        norms.legend(frameon=False)
+        line(variance, "gradient_variance", OTHER)
+        variance.set(title="variance of the weighted gradients", ylim=(0, None))
+        line(clipping, "clipped_share", ROBUST, "share with norm above α")
+        line(clipping, "mean_weight", CLEAN, "mean weight")
+        clipping.set(title="clipping", ylim=(-0.03, 1.03))
+        clipping.legend(frameon=False)
+        save_figure(folder / "gradients.png", figure, title)
+
+
+def plot_simplified(folder: Path, epoch: int, x: Tensor, y: Tensor, simple: Tensor) -> None:
+    sizes = [f"max {size:.2g}" for size in (simple - x).abs().flatten(1).amax(1).tolist()]
+    rows = {
+        "input": (x, [f"class {label}" for label in y.tolist()]),
+        "simplified": (simple, [""] * len(x)),
+        "change, magnified": (stretched(simple - x), sizes),
+    }
+    image_sheet(folder / "simplified" / f"epoch-{epoch:03}.png", f"Simplified inputs at the start of epoch {epoch}", rows)

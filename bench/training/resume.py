@@ -1,0 +1,63 @@
+"""The resume state: everything a run needs to go on, in one file that is replaced whole after each epoch."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from bench.errors import UsageError
+from bench.files import write_file
+from bench.runs import FORMAT, History, check_format
+from bench.training.curricula import Part
+
+
+def save_state(path: Path, parts: Mapping[str, Part], history: History) -> None:
+    tensors = {
+        f"{name}/{key}": tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, part in parts.items()
+        for key, tensor in _tensors(part).items()
+    }
+    write_file(path, safetensors.torch.save(tensors, {"format": str(FORMAT), "history": json.dumps(history)}))
+
+
+def load_state(path: Path, parts: Mapping[str, Part]) -> History:
+    stored: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_format(metadata.get("format"), path)
+            for full_key in file.keys():  # noqa: SIM118
+                name, _, key = full_key.partition("/")
+                stored[name][key] = file.get_tensor(full_key)
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"{path} is damaged ({error}). Fine-tune from last.safetensors with --init.") from None
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):
+            part.load_state_dict(stored[name])
+        else:
+            _restore_optimizer(part, stored[name])
+    history: History = json.loads(metadata["history"])
+    return history
+
+
+def _tensors(part: Part) -> dict[str, Tensor]:
+    if isinstance(part, nn.Module):
+        return part.state_dict()
+    state = part.state_dict()["state"]
+    return {f"{index}/{key}": value for index, entry in state.items() for key, value in entry.items()}
+
+
+def _restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    (group,) = optimizer.param_groups
+    state: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    for full_key, tensor in tensors.items():
+        index, _, key = full_key.partition("/")
+        parameter = group["params"][int(index)]
+        # In the parameter's own memory layout, which fused optimisers insist on.
+        state[int(index)][key] = tensor if key == "step" else torch.empty_like(parameter).copy_(tensor)
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

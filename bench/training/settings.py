@@ -1,0 +1,149 @@
+"""Every training setting, its default and its meaning."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bench.errors import UsageError
+from bench.settings import (
+    by_field_name,
+    choice,
+    command_line,
+    norm_name,
+    number,
+    parse_settings,
+    radius_and_step,
+    read_toml,
+    setting,
+    switch,
+    text,
+    whole,
+)
+from bench.training.methods import METHODS, OWN_SETTINGS, method_row
+from bench.training.paper_presets import paper_preset
+
+# These do not change what a run learns, so a resumed run may differ in them.
+CIRCUMSTANCES = ("data_dir", "device", "plain", "tensorboard")
+_SPECIFIC = {name for own in OWN_SETTINGS.values() for name in own}
+_M, _T, _D, _O, _F, _R = "method", "threat", "data and network", "optimisation", "Friendly Training", "running"
+
+
+def _method(value: Any) -> str:
+    return text(value) if ":" in str(value) else str(choice(*METHODS, vanilla="at", vanillaat="at")(value))
+
+
+def _even(value: Any) -> int:
+    if whole(2)(value) % 2:
+        raise ValueError("It must be even: half the blocks go down, half up.")
+    return int(whole(2)(value))
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    method: str = setting("at", _method, f"{', '.join(METHODS)}, or your own FILE.py:callable", _M)
+    outer: str = setting("msgd", choice("msgd", "engm", "engm-fast"), "msgd, engm or engm-fast", _M)
+    alpha: float = setting(None, number(0, math.inf, above=True), "ENGM's bound on an example's gradient (5)", _M)
+    kl_weight: float = setting(None, number(), "λ of TRADES and MART (6)", _M)
+    awp_gamma: float = setting(None, number(0, 1), "AWP's γ (0.01; trades-awp 0.005); adds AWP to any method", _M)
+    awp_warmup: int = setting(None, whole(), "epochs before AWP begins (0)", _M)
+    fat_tau: int = setting(None, whole(), "steps that fat takes after an example is misclassified (0)", _M)
+
+    norm: str = setting("l2", norm_name, "l2 or linf", _T)
+    eps: float = setting(None, number(), "radius in pixel units (l2: 128/255, linf: 8/255); 0 for no attack", _T)
+    step: float = setting(None, number(), "PGD's step (l2: 15/255, linf: 2/255, scaled with --eps)", _T)
+    steps: int = setting(10, whole(1), "PGD steps in training", _T)
+
+    data: str = setting("digits", text, "digits, a torchvision name, an .npz, class folders or .amat files", _D)
+    data_dir: str | None = setting(None, text, "where torchvision's data sets are kept", _D)
+    image_size: int | None = setting(None, whole(1), "resize a folder's images to this many pixels a side", _D)
+    train_size: int | None = setting(None, whole(1), "use the first N training images", _D)
+    val_size: int | None = setting(None, whole(1), "images held out to choose the best epoch (1000, ≤ a tenth)", _D)
+    augment: str | None = setting(None, choice("none", "crop", "crop-flip"), "none, crop or crop-flip (by data)", _D)
+    label_noise: float = setting(0.0, number(0, 1), "share of the training labels to shuffle", _D)
+    extra_data: str | None = setting(None, text, "an .npz or folder of further training images", _D)
+    extra_ratio: float = setting(None, number(0, 1), "share of each batch drawn from --extra-data (0.7)", _D)
+    arch: str = setting(None, text, "a built-in name, timm:NAME or FILE.py:callable (preact-resnet18)", _D)
+    normalize: str | None = setting(None, text, "none (default), a name such as cifar10, or M,M,M/S,S,S", _D)
+    init: str | None = setting(None, text, "fine-tune from this checkpoint or pretrained timm:NAME", _D)
+
+    epochs: int = setting(200, whole(1), "passes over the training set", _O)
+    batch_size: int = setting(128, whole(1), "examples per update, over all processes", _O)
+    optimizer: str = setting("sgd", choice("sgd", "adam"), "sgd or adam", _O)
+    lr: float = setting(None, number(above=True), "peak learning rate (sgd: 0.1, adam: 0.001)", _O)
+    momentum: float = setting(0.9, number(0, 0.9999), "SGD's momentum, Adam's β₁", _O)
+    weight_decay: float = setting(5e-4, number(), "added to the gradient after any clipping", _O)
+    schedule: str = setting(
+        "step",
+        choice("step", "cosine", "one-cycle", "constant", onecycle="one-cycle"),
+        "step (÷10 at a half and three quarters), cosine, one-cycle or constant",
+        _O,
+    )
+    ema: float | None = setting(None, number(0, 0.99999), "average the weights with this decay, such as 0.995", _O)
+    seed: int = setting(0, whole(), "fixes the initial weights, data order and attacks", _O)
+
+    ft_ratio: float = setting(None, number(0, 1, above=True), "share of the run that ft and nft simplify (0.25)", _F)
+    ft_steps: int = setting(None, whole(), "τ¹, ft's simplification steps at the start (10)", _F)
+    ft_rate: float = setting(None, number(), "β, ft's step on the input (0.01)", _F)
+    ft_confidence: float = setting(None, number(0, 1), "c, the confidence at which ft lets an example be (0.98)", _F)
+    nft_rate: float = setting(None, number(above=True), "the simplifier's learning rate (0.0001)", _F)
+    nft_eta: float = setting(None, number(), "η_max, the weight of the simplifier's change (1000)", _F)
+    nft_filters: int = setting(None, whole(1), "the U-Net's base filters (64)", _F)
+    nft_blocks: int = setting(None, _even, "the U-Net's blocks, half down and half up (2)", _F)
+    nft_labels: bool = setting(None, switch, "give the simplifier the label too", _F)
+
+    diagnostics: bool = setting(False, switch, "record per-example gradient norms under MSGD too", _R)
+    tensorboard: bool = setting(False, switch, "also log to TensorBoard", _R)
+    device: str | None = setting(None, text, "cpu, cuda, cuda:N or mps (the best there is)", _R)
+    plain: bool = setting(False, switch, "turn the speed tuning off", _R)
+
+    def identity(self) -> dict[str, Any]:
+        """What defines the run. JSON has no infinity, so an unbounded α is spelled out."""
+        own = {name: value for name, value in asdict(self).items() if name not in CIRCUMSTANCES}
+        return {name: "inf" if value == math.inf else value for name, value in own.items()}
+
+    def name(self) -> str:
+        words = [Path(self.data).stem, self.method.rpartition(":")[2], self.outer, self.norm, f"seed{self.seed}"]
+        return "-".join(words)
+
+    def command(self) -> str:
+        always = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
+        usual = asdict(_completed(TrainSettings(**always, optimizer=self.optimizer)))
+        usual["step"] = radius_and_step(self.norm, self.eps, None)[1]
+        usual["optimizer"] = "sgd"
+        unusual = {name: value for name, value in self.identity().items() if value != usual[name]}
+        return command_line(["bench", "train"], always | unusual)
+
+
+def train_settings(given: Mapping[str, Any]) -> TrainSettings:
+    """Check the settings and fill in the defaults. Those given win over a `config` file, and that over a `preset`."""
+    values = {name: value for name, value in by_field_name(given).items() if value is not None}
+    if config := values.pop("config", None):
+        values = by_field_name(read_toml(Path(config))) | values
+    if preset := values.pop("preset", None):
+        values = paper_preset(str(preset)) | values
+    return _completed(parse_settings(TrainSettings, values))
+
+
+def _completed(given: TrainSettings) -> TrainSettings:
+    row = method_row(given.method)
+    gamma = row.awp_gamma if given.awp_gamma is None else given.awp_gamma
+    defaults: dict[str, Any] = {"lr": 0.1 if given.optimizer == "sgd" else 1e-3}
+    defaults |= OWN_SETTINGS.get(row.objective, {}) | OWN_SETTINGS.get(row.curriculum, {})
+    if gamma or row.awp_gamma:
+        defaults |= {"awp_gamma": gamma, "awp_warmup": 0}
+    if given.outer != "msgd" or given.diagnostics:
+        defaults["alpha"] = 5.0
+    if given.extra_data:
+        defaults["extra_ratio"] = 0.7
+    if not given.init:
+        defaults["arch"] = "small-cnn" if given.data.lower() == "digits" else "preact-resnet18"
+    if given.step == 0 and given.eps != 0:
+        raise UsageError("--step 0 would never move. For no attack, use --eps 0.")
+
+    # A setting that this method does not read is dropped, so that one sweep can hold it beside others that do.
+    unread = (_SPECIFIC | {"awp_gamma", "awp_warmup", "alpha", "extra_ratio"}) - set(defaults)
+    filled = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+    eps, step = radius_and_step(given.norm, given.eps, given.step)
+    return replace(given, **dict.fromkeys(unread) | filled | {"eps": eps, "step": step, "ema": given.ema or None})  # type: ignore[arg-type]

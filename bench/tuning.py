@@ -1,0 +1,124 @@
+"""Choosing how attacks run on this machine: which copy of the model, in what precision, compiled or not.
+
+Every choice follows from the model, the job's size and the hardware, never from a clock, so that a resumed run
+repeats it.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench.attacks.searcher import Searcher
+from bench.attacks.threat import unit
+from bench.attacks.verify import full_precision
+from bench.models.folding import FoldedCopy
+from bench.progress import Progress
+
+# Compiling takes about half a minute and saves a fifth or more, so it pays from a few minutes of work.
+_FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 2e16}
+# On a CPU, a batch's activations should stay in the cache; on a GPU, fill it.
+_FLOPS_PER_BATCH = {"cpu": 3.6e10, "cuda": 6e11}
+_VALUES_PER_BATCH = {"cpu": 2**19, "cuda": 2**23}
+# Below this a pass is bound by memory and launches, and 16 bits gain nothing.
+_FLOPS_THAT_REPAY_HALF = 5e7
+_LOGIT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 1e-1}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    searcher: Searcher
+    refresh: Callable[[], None] = lambda: None  # call after the model's weights change
+
+
+@contextmanager
+def autotuned_convolutions(wanted: bool) -> Iterator[None]:
+    """cuDNN times its algorithms for each new shape, which repays itself when shapes recur."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def pass_flops(model: nn.Module, x: Tensor) -> int:
+    """Multiplications and additions in one example's forward pass."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(x[:1].clone())
+    return max(1, counter.get_total_flops())
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def evaluation_dtype(device: torch.device) -> torch.dtype:
+    """bf16 blurs the margins that decide a verdict; fp16 is as exact as a GPU's default fp32 convolution."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def untuned(model: nn.Module, rows: int) -> Tuned:
+    # A clone, since a model may normalise its input in place.
+    return Tuned(Searcher(lambda x: model(x.clone()), rows))
+
+
+def tune(
+    model: nn.Module, x: Tensor, passes: float, dtype: torch.dtype, progress: Progress, *, most_rows: int = 2**20
+) -> Tuned:
+    """The quickest searcher that agrees with `model`, which is in eval mode, on the examples `x`.
+
+    `passes` is the whole job's count of forward and backward passes of one example.
+    """
+    kind = "cuda" if x.is_cuda else "cpu"
+    flops = pass_flops(model, x)
+    rows = min(_FLOPS_PER_BATCH[kind] / flops, _VALUES_PER_BATCH[kind] / x[0].numel(), 2048)
+    rows = min(most_rows, 2 ** max(2, int(math.log2(max(rows, 1)))))
+    copy = _faithful_copy(model, x[:8], dtype if flops >= _FLOPS_THAT_REPAY_HALF else torch.float32, progress)
+    if copy is None:
+        return untuned(model, rows)
+    compiled = x.device.type != "mps" and passes * flops >= _FLOPS_THAT_REPAY_COMPILING[kind]
+    searcher = Searcher(copy, rows, compiled=compiled, graphs=x.is_cuda, channels_last=copy.channels_last)
+    if compiled:
+        progress.note("Compiling the model for the attacks.")
+        try:
+            searcher.gradient(x[torch.arange(rows) % len(x)], torch.ones_like)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            progress.note(f"The model runs uncompiled: {str(error).strip().splitlines()[0]}")
+            searcher.compiled = False
+    return Tuned(searcher, copy.refresh)
+
+
+def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Progress) -> FoldedCopy | None:
+    with full_precision(x.device):
+        expected = _probe(untuned(model, len(x)).searcher, x)
+    for precision in dict.fromkeys([dtype, torch.float32]):
+        for fold, channels_last in [(True, True), (True, False), (False, True), (False, False)]:
+            try:
+                copy = FoldedCopy(model, fold=fold, channels_last=channels_last and x.ndim == 4, dtype=precision)
+                found = _probe(Searcher(copy, channels_last=copy.channels_last), x)
+            except Exception:  # a user's model may refuse tracing, copying or a layout in any way
+                continue
+            if _agree(found, expected, _LOGIT_TOLERANCE[precision]):
+                if not fold and any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+                    progress.note("The model cannot be traced, so attacks run on it with BatchNorm unfolded.")
+                return copy
+    progress.note("No copy of the model gives the same outputs, so attacks run on the model itself.")
+    return None
+
+
+def _probe(searcher: Searcher, x: Tensor) -> tuple[Tensor, Tensor]:
+    return searcher.gradient(x, lambda logits: torch.linspace(-1, 1, logits.shape[1], device=x.device).expand_as(logits))
+
+
+def _agree(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], tolerance: float) -> bool:
+    """Gradients count too: tracing drops hooks and custom backward functions, which only they reveal."""
+    if found[0].shape != expected[0].shape:
+        return False
+    logits_agree = (found[0] - expected[0]).abs().max() <= tolerance * expected[0].abs().max()
+    return bool(logits_agree and (unit(found[1]) - unit(expected[1])).flatten(1).norm(dim=1).median() < 0.5)
