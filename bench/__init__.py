@@ -1,3 +1,45 @@
 """Train classifiers adversarially, evaluate their robustness, and rank them."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bench.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from bench.evaluation.checkpoints import evaluate_checkpoint
+    from bench.evaluation.in_memory import evaluate
+    from bench.leaderboards.record import Result
+    from bench.ranking import leaderboard
+    from bench.speed.report import measure_speed
+    from bench.sweep.running import run_sweep
+    from bench.training.loop import train
+
 __version__ = "0.1.0"
+__all__ = [
+    "Result",
+    "RunError",
+    "UsageError",
+    "evaluate",
+    "evaluate_checkpoint",
+    "leaderboard",
+    "measure_speed",
+    "run_sweep",
+    "train",
+]
+
+# Imported on first use, because torch takes seconds to load.
+_HOMES = {
+    "Result": "leaderboards.record",
+    "evaluate": "evaluation.in_memory",
+    "evaluate_checkpoint": "evaluation.checkpoints",
+    "leaderboard": "ranking",
+    "measure_speed": "speed.report",
+    "run_sweep": "sweep.running",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bench' has no attribute {name!r}")
+    return getattr(import_module(f"bench.{_HOMES[name]}"), name)

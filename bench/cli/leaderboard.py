@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rich.console import Console, JustifyMethod
     from rich.text import Text
 
-    from bench.leaderboard import Report
+    from bench.ranking import Report
     from bench.leaderboards.render.table import Column, Table
 
 WIDE = 110  # terminal columns from which every table column is shown
@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from rich.console import Console
 
-    from bench.leaderboard import leaderboard
+    from bench.ranking import leaderboard
 
     first = args.paths[0]
     out = args.out or (first.parent if first.is_file() else first) / "leaderboard"

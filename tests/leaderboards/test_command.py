@@ -9,7 +9,7 @@ from rich.console import Console
 
 from bench.cli import leaderboard as command
 from bench.errors import UsageError
-from bench.leaderboard import leaderboard
+from bench.ranking import leaderboard
 from bench.leaderboards.errors import ResultError
 
 from .synthetic import result, save, sweep, training
@@ -107,7 +107,7 @@ def test_the_terminal_loses_no_figure(tmp_path, width):
 def test_another_process_writes_the_same_bytes_without_torch(tmp_path):
     leaderboard([save(tmp_path, *sweep(seeds=2, examples=120, epochs=3))], tmp_path)
     script = (
-        "import sys; from bench.leaderboard import leaderboard;"
+        "import sys; from bench.ranking import leaderboard;"
         "print(leaderboard(sys.argv[1:], sys.argv[1], check=True).stale, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "[] False\n"

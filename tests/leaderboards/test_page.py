@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from bench.leaderboard import leaderboard
+from bench.ranking import leaderboard
 
 from .synthetic import SOFTMAX, result, save, sweep
 

@@ -1,0 +1,1 @@
+"""The command line: a thin layer over the Python functions, and the only code that prints."""

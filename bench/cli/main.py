@@ -1,0 +1,75 @@
+"""Parsing the command, and turning failures into one message and an exit status."""
+
+import signal
+import sys
+import warnings
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from typing import NoReturn
+
+from bench import __version__
+from bench.attacks.errors import AttackError
+from bench.cli import evaluate, leaderboard, train
+from bench.errors import RunError, UsageError
+from bench.leaderboards.errors import ResultError
+from bench.models.errors import ModelError
+from bench.settings import did_you_mean
+
+_COMMANDS = {"train": train, "eval": evaluate, "leaderboard": leaderboard}
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    parser = _Parser(prog="bench", description="Train classifiers adversarially, evaluate and rank them.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = str(module.__doc__).partition(": ")[2]
+        # An abbreviation would become ambiguous, and so break, when a later release adds a flag.
+        command = commands.add_parser(name, help=summary.rstrip("."), description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object; the rest goes to stderr")
+    return parser, commands.choices
+
+
+def _run(words: list[str]) -> int:
+    parser, commands = _parser()
+    if words and not words[0].startswith("-") and words[0] not in commands:
+        raise UsageError(f"There is no command {words[0]!r}. {did_you_mean(words[0][:4].lower(), commands)}")
+    if words[:2] == ["eval", "checkpoint"] and len(words) > 2 and not words[2].startswith("-"):
+        del words[1]
+    args, unknown = parser.parse_known_args(words)
+    if args.command is None:
+        parser.print_help()
+        return 2
+    if unknown:
+        flags = [flag for flag in commands[args.command]._option_string_actions if flag.startswith("--")]
+        guess = did_you_mean(unknown[0].partition("=")[0].lower(), flags)
+        hint = guess if guess.endswith("?") else f"See bench {args.command} --help."
+        raise UsageError(f"bench {args.command} does not take {unknown[0]}. {hint}")
+    status: int = _COMMANDS[args.command].run(args)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    warnings.filterwarnings("ignore", message=r".*torch\.jit\.", category=FutureWarning)  # timm's, not the user's
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except (UsageError, AttackError, ModelError, ResultError) as error:
+        return _fail(f"Error: {error}", 2)
+    except RunError as error:
+        return _fail(f"Error: {error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Stopped. Run the same command again to continue.", 130)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,32 @@
+"""bench train: train a classifier, or resume its training."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+
+from bench.cli.flags import add_settings, given_settings
+from bench.training.settings import TrainSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="the run's folder (runs/DATA-METHOD-OUTER-NORM-seedS)")
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings; flags override it")
+    parser.add_argument("--preset", metavar="NAME", help="a Friendly Training experiment, such as ft/cnn-b/cifar10")
+    add_settings(parser, TrainSettings)
+
+
+def run(args: Namespace) -> int:
+    from bench.cli.console import output_console, print_json, reporting
+    from bench.training.loop import train
+
+    given = given_settings(args, TrainSettings)
+    with reporting() as progress:
+        trained = train(args.out, progress=progress, config=args.config, preset=args.preset, **given)
+    best = trained.history[trained.best_epoch - 1]
+    output_console(args.json).print(
+        f"Best epoch: {trained.best_epoch}, with {best['val_clean']:.1f}% clean and {best['val_robust']:.1f}% PGD-10 "
+        f"on the validation images.\nNext: bench eval {shlex.quote(str(trained.folder))}",
+        soft_wrap=True,
+    )
+    if args.json:
+        print_json({"folder": str(trained.folder), "best_epoch": trained.best_epoch, "history": trained.history})
+    return 0

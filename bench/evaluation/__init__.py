@@ -1,0 +1,1 @@
+"""From a model and test data to a stored result."""

@@ -1,0 +1,50 @@
+"""Every evaluation setting, its default and its meaning."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bench.settings import choice, norm_name, number, setting, switch, text, whole
+
+# The attacks of each suite, after the clean pass.
+SUITES = {
+    "pgd": ("pgd20",),
+    "fast": ("pgd20", "fast"),
+    "standard": ("pgd20", "autoattack"),
+    "all": ("pgd20", "fast", "autoattack"),
+}
+_M, _D, _T, _A, _R = "model", "data", "threat", "attacks", "output and running"
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    arch: str | None = setting(None, text, "a built-in name, timm:NAME or FILE.py:callable (read from the file)", _M)
+    normalize: str | None = setting(None, text, "none, a name such as cifar10, or M,M,M/S,S,S (found by trial)", _M)
+    key: str | None = setting(None, text, "which of several state dicts in the file to use", _M)
+    trust_pickle: bool = setting(False, switch, "load a pickled model, which can run any code", _M)
+
+    data: str | None = setting(None, text, "digits, a torchvision name, an .npz, class folders or .amat files", _D)
+    data_dir: str | None = setting(None, text, "where torchvision's data sets are kept", _D)
+    image_size: int | None = setting(None, whole(1), "resize a folder's images to this many pixels a side", _D)
+    n: int | None = setting(None, whole(1), "use the first N test images (all)", _D)
+
+    norm: str | None = setting(None, norm_name, "l2 or linf (the run's, else l2)", _T)
+    eps: float | None = setting(None, number(), "radius in pixel units (the run's; l2: 128/255, linf: 8/255)", _T)
+    step: float | None = setting(None, number(above=True), "PGD's step (l2: 15/255, linf: 2/255, scaled with ε)", _T)
+    steps: int | None = setting(None, whole(1), "also run PGD with this many steps, beside PGD-20", _T)
+
+    suite: str = setting(
+        "standard", choice(*SUITES), "pgd: PGD-20; fast adds our fast attack, standard AutoAttack, all both", _A
+    )
+    autoattack_n: int | None = setting(None, whole(1), "give AutoAttack only the first N of the images", _A)
+    attack: tuple[str, ...] = setting((), _texts, "add one, as in torchattacks:CW:c=1,steps=50", _A, repeatable=True)
+    seed: int = setting(0, whole(), "fixes the random starts (0)", _A)
+
+    save_adversarial: str | None = setting(None, text, "write the breaks to this .npz, as x_adv and y", _R)
+    curve: bool = setting(False, switch, "plot PGD-20 accuracy against ε", _R)
+    batch_size: int | None = setting(None, whole(1), "the most examples in one pass (by model and device)", _R)
+    device: str | None = setting(None, text, "cpu, cuda, cuda:N or mps (the best there is)", _R)
+    plain: bool = setting(False, switch, "turn the speed tuning off", _R)
