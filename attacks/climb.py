@@ -20,18 +20,31 @@ def _score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
     return torch.where(overall > 0, overall, signals.margin(logits, y, rivals))
 
 
-def by_gradient(searcher: Searcher, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor) -> Tensors:
+def by_gradient(
+    searcher: Searcher, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
+) -> Tensors:
     """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
     sizes = x.new_tensor([threat.eps * (1 + math.cos(math.pi * step / steps)) for step in range(steps)])
     previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
     for size in sizes:
-        moved, best, best_score = searcher.repeated(_gradient_step, threat, size, x, y, rivals, point, previous, best, best_score)
+        moved, best, best_score = searcher.repeated(
+            _gradient_step, threat, size, x, y, rivals, point, previous, best, best_score
+        )
         previous, point = point, moved
     return keep_better(best, best_score, point, _score(searcher.logits(point), y, rivals))
 
 
 def _gradient_step(
-    searcher: Searcher, threat: Threat, size: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, previous: Tensor, best: Tensor, best_score: Tensor,
+    searcher: Searcher,
+    threat: Threat,
+    size: Tensor,
+    x: Tensor,
+    y: Tensor,
+    rivals: Tensor,
+    point: Tensor,
+    previous: Tensor,
+    best: Tensor,
+    best_score: Tensor,
 ) -> Tensors:
     logits, gradient = searcher.gradient(point, lambda logits: signals.toward_rivals(logits, y, rivals))
     moved = searcher.fused(_move, x)(threat, size, x, point, previous, gradient)
@@ -43,7 +56,14 @@ def _move(threat: Threat, size: Tensor, x: Tensor, point: Tensor, previous: Tens
 
 
 def by_chance(
-    searcher: Searcher, threat: Threat, queries: int, generator: torch.Generator, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
+    searcher: Searcher,
+    threat: Threat,
+    queries: int,
+    generator: torch.Generator,
+    x: Tensor,
+    y: Tensor,
+    rivals: Tensor,
+    point: Tensor,
 ) -> Tensors:
     """No gradients: repaint one random square, and keep it if the margin did not fall (after Andriushchenko et al. 2020)."""
     score = _score(searcher.logits(point), y, rivals)
@@ -55,7 +75,9 @@ def by_chance(
     return point, score
 
 
-def _chance_step(searcher: Searcher, threat: Threat, dice: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, score: Tensor) -> Tensors:
+def _chance_step(
+    searcher: Searcher, threat: Threat, dice: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, score: Tensor
+) -> Tensors:
     proposal = _repainted(threat, dice, x, point)
     return keep_better(proposal, _score(searcher.logits(proposal), y, rivals), point, score)
 

@@ -38,7 +38,9 @@ class Found:
     passes: int  # forward and backward passes of one example
 
 
-def fast_attack(searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Found:
+def fast_attack(
+    searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+) -> Found:
     """Attack examples that the model classifies correctly."""
     attack = _Attack(searcher, judge, threat, x, y, generator)
     attack.follow_gradients()
@@ -92,8 +94,8 @@ class _Attack:
         gains, best = pairs.gains()[probed], pairs.best[probed]
         spread = ((first - second).abs() / gains).nan_to_num(0.0, 1.0)
         lift = ((self._chance(probed, 60, pairs.best_points) - best) / gains).nan_to_num(0.0, 1.0)
-        print("spread",spread.mean(),spread.quantile(.8),"lift",lift.mean(),lift.quantile(.8))
-        return 0., pairs.standing & (blind | (lift.mean() >= 0.25))
+        print("spread", spread.mean(), spread.quantile(0.8), "lift", lift.mean(), lift.quantile(0.8))
+        return 0.0, pairs.standing & (blind | (lift.mean() >= 0.25))
 
     def feel_the_way(self, examples: Tensor) -> None:
         pairs = self.pairs
@@ -125,7 +127,9 @@ class _Attack:
         self._gradients(pairs.nearest(reach, most), 100, self._corner)
         self._chance(pairs.nearest(reach, max(1, most // 2)), 2000, self._corner)
 
-    def _gradients(self, pairs: Tensor, steps: int, start: Callable[[Tensor], Tensor], searcher: Searcher | None = None) -> Tensor:
+    def _gradients(
+        self, pairs: Tensor, steps: int, start: Callable[[Tensor], Tensor], searcher: Searcher | None = None
+    ) -> Tensor:
         searcher = searcher or self.searcher
         self.passes += (2 * steps + 1) * len(pairs)
         return self.pairs.attack(searcher, pairs, partial(by_gradient, searcher, self.threat, steps), start)

@@ -56,7 +56,9 @@ def named_attack(spec: str) -> NamedAttack:
     try:
         package = import_module("torchattacks")
     except ModuleNotFoundError:
-        raise AttackError('--attack needs an extra. In your clone of bench, run: pip install ".[torchattacks]"') from None
+        raise AttackError(
+            '--attack needs an extra. In your clone of bench, run: pip install ".[torchattacks]"'
+        ) from None
     kinds = {
         name.lower(): kind
         for name, kind in vars(package).items()
@@ -77,13 +79,19 @@ def named_attack(spec: str) -> NamedAttack:
 def _one_of(word: str, known: list[str], complaint: str) -> str:
     if word not in known:
         close = difflib.get_close_matches(word, known, n=1)
-        raise AttackError(f"{complaint} '{word}'. " + (f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."))
+        raise AttackError(
+            f"{complaint} '{word}'. " + (f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}.")
+        )
     return word
 
 
 def _literal(text: str) -> Any:
     top, slash, bottom = text.partition("/")
     try:
-        return float(top) / float(bottom) if slash else ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+        return (
+            float(top) / float(bottom)
+            if slash
+            else ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+        )
     except (ValueError, SyntaxError, ZeroDivisionError):
         return text

@@ -128,7 +128,9 @@ def radius_and_step(norm: str, eps: float | None, step: float | None) -> tuple[f
     eps = usual_eps if eps is None else eps
     for name, size in [("radius", eps), ("step", step or 0)]:
         if norm == "linf" and size > 1:
-            raise UsageError(f"Pixels lie in [0, 1], so an ℓ∞ {name} of {size:g} is too large: did you mean {size:g}/255?")
+            raise UsageError(
+                f"Pixels lie in [0, 1], so an ℓ∞ {name} of {size:g} is too large: did you mean {size:g}/255?"
+            )
     return eps, usual_step * (eps / usual_eps) if step is None else step
 
 

@@ -113,7 +113,9 @@ def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Pr
 
 
 def _probe(searcher: Searcher, x: Tensor) -> tuple[Tensor, Tensor]:
-    return searcher.gradient(x, lambda logits: torch.linspace(-1, 1, logits.shape[1], device=x.device).expand_as(logits))
+    return searcher.gradient(
+        x, lambda logits: torch.linspace(-1, 1, logits.shape[1], device=x.device).expand_as(logits)
+    )
 
 
 def _agree(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], tolerance: float) -> bool:

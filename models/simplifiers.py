@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 
 def _two_convolutions(before: int, after: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.Conv2d(after, after, 3, padding=1), nn.ReLU())
+    return nn.Sequential(
+        nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.Conv2d(after, after, 3, padding=1), nn.ReLU()
+    )
 
 
 class _UNet(nn.Module):
@@ -44,7 +46,10 @@ class Simplifier(nn.Module):
         if len(shape) == 3:
             self.body, self.head = _UNet(shape[0] + classes, filters, blocks), nn.Conv2d(filters, shape[0], 1)
         else:
-            self.body, self.head = nn.Sequential(nn.Linear(shape[0] + classes, 256), nn.ReLU()), nn.Linear(256, shape[0])
+            self.body, self.head = (
+                nn.Sequential(nn.Linear(shape[0] + classes, 256), nn.ReLU()),
+                nn.Linear(256, shape[0]),
+            )
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 

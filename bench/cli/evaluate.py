@@ -60,7 +60,9 @@ def _show(result: Result, console: Console) -> None:
         table.add_row(name, f"{percent:.2f}", f"{len(result.outcomes[key]):,}", seconds, style=style)
     console.print(table)
     if (run := result.training) and run.last_pgd20 is not None and run.overfit is not None:
-        console.print(f"Last checkpoint: PGD-20 {run.last_pgd20:.2f}%. Overfit {run.overfit:.2f}% (best: epoch {run.epoch}).")
+        console.print(
+            f"Last checkpoint: PGD-20 {run.last_pgd20:.2f}%. Overfit {run.overfit:.2f}% (best: epoch {run.epoch})."
+        )
     if result.data.note:
         console.print(f"Data: {result.data.note}", soft_wrap=True)
     for flag in result.flags:

@@ -65,7 +65,9 @@ class Friendly(Curriculum):
     def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
         def descend(x: Tensor, y: Tensor) -> Tensors:
             for _ in range(self.steps(update)):
-                (x,) = self.searcher.repeated(_ease, x, y, self.settings.ft_rate / batch_size, self.settings.ft_confidence)
+                (x,) = self.searcher.repeated(
+                    _ease, x, y, self.settings.ft_rate / batch_size, self.settings.ft_confidence
+                )
             return (x,)
 
         return self._bounded(self.searcher.in_batches(descend, x, y)[0])

@@ -69,7 +69,9 @@ class _Training:
         self.model, self.card = initial_model(settings, self.feed, progress)
         self.updates = len(self.feed.sizes)
         self.device = describe_device(device) + (f" × {cluster.size}" if cluster.size > 1 else "")
-        self.stepper = Stepper(settings, self.model, self.feed.sample(), self.card.classes, self.updates, cluster, progress)
+        self.stepper = Stepper(
+            settings, self.model, self.feed.sample(), self.card.classes, self.updates, cluster, progress
+        )
         self.average = Average(self.model.network, settings.ema) if settings.ema else None
         self.parts: dict[str, Part] = {"model": self.model.network, "optimizer": self.stepper.optimizer}
         self.parts |= self.stepper.curriculum.parts() | ({"average": self.average} if self.average else {})

@@ -57,4 +57,6 @@ def plot_simplified(folder: Path, epoch: int, x: Tensor, y: Tensor, simple: Tens
         "simplified": (simple, [""] * len(x)),
         "change, magnified": (stretched(simple - x), sizes),
     }
-    image_sheet(folder / "simplified" / f"epoch-{epoch:03}.png", f"Simplified inputs at the start of epoch {epoch}", rows)
+    image_sheet(
+        folder / "simplified" / f"epoch-{epoch:03}.png", f"Simplified inputs at the start of epoch {epoch}", rows
+    )

@@ -26,7 +26,9 @@ def validate(stepper: Stepper, examples: Split, seed: int) -> dict[str, float]:
             x, y = x[correct], y[correct]
             clean, robust = clean + len(y), robust + len(y)
             if threat.eps and len(y):
-                points = worst_iterate(stepper.searcher, threat, x, y, generator_for(x.device, seed, batch, "validation"))
+                points = worst_iterate(
+                    stepper.searcher, threat, x, y, generator_for(x.device, seed, batch, "validation")
+                )
                 robust -= int(judge.breaks(threat, points, x, y).sum())
     except AttackError:
         raise RunError(

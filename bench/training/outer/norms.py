@@ -202,7 +202,11 @@ class NormMeter(TorchFunctionMode):
     ) -> Tensor | None:
         shape = torch.Size(normalized_shape)
         return self._normalised(
-            lambda x, *affine: func(x, shape, *affine, eps=eps), input, weight, bias, lambda s: rules.broadcast(s, shape)
+            lambda x, *affine: func(x, shape, *affine, eps=eps),
+            input,
+            weight,
+            bias,
+            lambda s: rules.broadcast(s, shape),
         )
 
     def _group_norm(

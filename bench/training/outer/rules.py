@@ -64,7 +64,9 @@ def linear(x: Tensor, signal: Tensor, centred: bool) -> Product:
     return Product(signal.reshape(len(x), 1, -1, signal.shape[-1]), inputs.__getitem__, x.shape[-1])
 
 
-def convolution(x: Tensor, signal: Tensor, centred: bool, kernel: torch.Size, options: Any, dtype: torch.dtype) -> Product:
+def convolution(
+    x: Tensor, signal: Tensor, centred: bool, kernel: torch.Size, options: Any, dtype: torch.dtype
+) -> Product:
     """`centred` subtracts the batch's mean patch, which a BatchNorm that follows would cancel."""
     stride, padding, dilation = ([n, n] if isinstance(n, int) else [n[0], n[-1]] for n in options[:3])
     groups = options[3]
