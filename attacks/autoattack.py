@@ -91,7 +91,7 @@ def _contained(device: torch.device) -> Iterator[set[str]]:
 
 
 def as_network(searcher: Searcher) -> Network:
-    """The searcher as other people's attacks expect a model: any batch size, contiguous and exactly scaled gradients."""
+    """The searcher as AutoAttack expects a model: any batch size, contiguous and exactly scaled gradients."""
 
     def network(x: Tensor) -> Tensor:
         if not (x.requires_grad and torch.is_grad_enabled()):

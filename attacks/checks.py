@@ -1,4 +1,4 @@
-"""Cheap signs that a robust accuracy cannot be trusted (after Carlini et al. 2019, "On Evaluating Adversarial Robustness").
+"""Cheap signs that a robust accuracy cannot be trusted (after Carlini et al. 2019).
 
 Each check returns plain sentences by flag code, and nothing when all is well.
 """
@@ -82,11 +82,11 @@ def check_predictions(predicted: Counter[int], labels: Tensor) -> Doubts:
     return {}
 
 
-def check_search(name: str, broken_without_gradients: int, examples: int) -> Doubts:
+def check_square(broken_by_square: int, examples: int) -> Doubts:
     """AutoAttack's own bar of 0.2 points, and never a single example."""
-    if broken_without_gradients > max(1, 0.002 * examples):
+    if broken_by_square > max(1, 0.002 * examples):
         return {
-            "square_beats_gradients": f"{name}, which uses no gradients, broke {broken_without_gradients} examples that "
-            "the gradient attacks could not: a sign of masked gradients."
+            "square_beats_gradients": f"Square, which uses no gradients, broke {broken_by_square} examples that the "
+            "gradient attacks could not: a sign of masked gradients."
         }
     return {}

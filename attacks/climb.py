@@ -65,7 +65,7 @@ def by_chance(
     rivals: Tensor,
     point: Tensor,
 ) -> Tensors:
-    """No gradients: repaint one random square, and keep it if the margin did not fall (after Andriushchenko et al. 2020)."""
+    """No gradients: repaint a random square and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
     score = _score(searcher.logits(point), y, rivals)
     channels = x.shape[1] if x.ndim == 4 else 1
     for query in range(queries):

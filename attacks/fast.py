@@ -22,8 +22,11 @@ from .unmasking import are_probabilities, as_logits, soft_relus, straight_throug
 from .verify import Judge
 
 _PROBED = 16
-# Restarts on a smooth model end within this share of the gain of each other.
-_SMOOTH_SPREAD = 0.025
+# As shares of the margin gained. On a smooth model, restarts end this near each other and chance adds less than this.
+_SMOOTH_SPREAD = 0.008
+_SMOOTH_LIFT = 0.0005
+# When chance adds this much, the gradients showed next to nothing.
+_BLIND_LIFT = 0.25
 # For the wider search. AutoAttack spends about 9,700 passes on a survivor.
 _PASSES_PER_SURVIVOR = 1100
 _PASSES_PER_PAIR_IN_A_WAVE = 2000
@@ -32,8 +35,8 @@ _BARREN_WAVES = 2
 
 @dataclass(frozen=True)
 class Found:
+    broken: Tensor
     points: Tensor  # a verified break, or the clean input
-    by_chance: int  # how many of the breaks the gradient-free search made
     widened: bool
     passes: int  # forward and backward passes of one example
 
@@ -44,13 +47,14 @@ def fast_attack(
     """Attack examples that the model classifies correctly."""
     attack = _Attack(searcher, judge, threat, x, y, generator)
     attack.follow_gradients()
-    spread, blind = attack.probe()
+    spread, lift = attack.probe()
+    blind = attack.blind() if lift < _BLIND_LIFT else attack.pairs.standing.clone()
     if blind.any():
         attack.feel_the_way(blind)
-    widened = spread > _SMOOTH_SPREAD or bool(blind.any())
+    widened = spread > _SMOOTH_SPREAD or lift > _SMOOTH_LIFT or bool(blind.any())
     if widened:
-        attack.widen(spread)
-    return Found(attack.pairs.breaks, attack.broken_by_chance, widened, attack.passes)
+        attack.widen(spread, by_chance=lift > _SMOOTH_LIFT or bool(blind.any()))
+    return Found(~attack.pairs.standing, attack.pairs.breaks, widened, attack.passes)
 
 
 def _with_usable_gradients(searcher: Searcher, x: Tensor, y: Tensor) -> Searcher:
@@ -72,7 +76,6 @@ class _Attack:
         (logits,) = self.searcher.in_batches(lambda part: (self.searcher.logits(part),), x)
         self.pairs = Pairs(threat, judge, x, y, logits)
         self.passes = len(x)
-        self.broken_by_chance = 0
 
     def follow_gradients(self) -> None:
         pairs = self.pairs
@@ -83,19 +86,21 @@ class _Attack:
         self._gradients(pairs.nearest(0.15), 25, self._random)
         self._gradients(pairs.nearest(0.02), 100, self._random)
 
-    def probe(self) -> tuple[float, Tensor]:
-        """How far apart restarts end, as a share of the gain; and the examples on which gradients show nothing."""
+    def probe(self) -> tuple[float, float]:
+        """On the nearest pairs, as shares of the gain: how far apart restarts end, and what chance adds to the best."""
         pairs = self.pairs
-        blind = pairs.standing & (pairs.gains().view(-1, pairs.targets).amax(1) <= 0)
         probed = pairs.nearest(math.inf, _PROBED)
         if not len(probed):
-            return 0.0, blind
+            return 0.0, 0.0
         first, second = (self._gradients(probed, 20, self._random) for _ in range(2))
         gains, best = pairs.gains()[probed], pairs.best[probed]
         spread = ((first - second).abs() / gains).nan_to_num(0.0, 1.0)
         lift = ((self._chance(probed, 60, pairs.best_points) - best) / gains).nan_to_num(0.0, 1.0)
-        print("spread", spread.mean(), spread.quantile(0.8), "lift", lift.mean(), lift.quantile(0.8))
-        return 0.0, pairs.standing & (blind | (lift.mean() >= 0.25))
+        return float(spread.mean()), float(lift.clamp_min(0).mean())
+
+    def blind(self) -> Tensor:
+        """The examples on which gradients gained nothing."""
+        return self.pairs.standing & (self.pairs.gains().view(-1, self.pairs.targets).amax(1) <= 0)
 
     def feel_the_way(self, examples: Tensor) -> None:
         pairs = self.pairs
@@ -104,28 +109,33 @@ class _Attack:
         for queries, reach in [(200, 6), (500, 2), (1000, 0.6)]:
             self._chance(pairs.nearest(reach, among=theirs), queries, pairs.best_points)
 
-    def widen(self, spread: float) -> None:
+    def widen(self, spread: float, by_chance: bool) -> None:
         pairs = self.pairs
         budget = _PASSES_PER_SURVIVOR * max(int(pairs.standing.sum()), 50)
-        self._gradients(pairs.nearest(4), 10, self._random)
-        self._gradients(pairs.nearest(0.5), 50, self._random)
-        reach, barren = min(max(4 * spread, 0.1), 0.5), 0
+        reach = min(max(10 * spread, 0.1), 0.5)
+        self._gradients(pairs.nearest(20 * reach), 5, self._random)
+        self._gradients(pairs.nearest(6 * reach), 10, self._random)
+        self._gradients(pairs.nearest(1.5 * reach), 50, self._random)
+        barren = 0
         for sharpness in cycle([3, 10, 30]):
             most = min(budget - self.passes, budget // 4) // _PASSES_PER_PAIR_IN_A_WAVE
             if barren == _BARREN_WAVES or most < 1 or not len(pairs.nearest(reach)):
                 return
             before = int(pairs.standing.sum())
-            self._wave(reach, most, sharpness)
+            self._wave(reach, most, sharpness, by_chance)
             barren = barren + 1 if int(pairs.standing.sum()) == before else 0
+            by_chance = by_chance or not barren
 
-    def _wave(self, reach: float, most: int, sharpness: float) -> None:
+    def _wave(self, reach: float, most: int, sharpness: float, by_chance: bool) -> None:
         """Searches that fail in different ways, the costly ones on the nearest pairs only."""
         pairs = self.pairs
         softened = self.searcher.on(soft_relus(self.searcher.network, sharpness))
         self._gradients(pairs.nearest(2 * reach, 2 * most), 50, self._random, softened)
-        self._chance(pairs.nearest(reach, most), 600, pairs.best_points)
+        if by_chance:
+            self._chance(pairs.nearest(reach, most), 600, pairs.best_points)
         self._gradients(pairs.nearest(reach, most), 100, self._corner)
-        self._chance(pairs.nearest(reach, max(1, most // 2)), 2000, self._corner)
+        if by_chance:
+            self._chance(pairs.nearest(reach, max(1, most // 2)), 2000, self._corner)
 
     def _gradients(
         self, pairs: Tensor, steps: int, start: Callable[[Tensor], Tensor], searcher: Searcher | None = None
@@ -136,11 +146,8 @@ class _Attack:
 
     def _chance(self, pairs: Tensor, queries: int, start: Callable[[Tensor], Tensor]) -> Tensor:
         self.passes += (queries + 1) * len(pairs)
-        before = int(self.pairs.standing.sum())
         search = partial(by_chance, self.searcher, self.threat, queries, self.generator)
-        margins = self.pairs.attack(self.searcher, pairs, search, start)
-        self.broken_by_chance += before - int(self.pairs.standing.sum())
-        return margins
+        return self.pairs.attack(self.searcher, pairs, search, start)
 
     def _clean(self, pairs: Tensor) -> Tensor:
         return self.pairs.x[pairs // self.pairs.targets]

@@ -52,6 +52,13 @@ def pass_flops(model: nn.Module, x: Tensor) -> int:
     return max(1, counter.get_total_flops())
 
 
+def batch_rows(model: nn.Module, x: Tensor) -> int:
+    """How many examples like `x` to put through `model` at once."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    rows = min(_FLOPS_PER_BATCH[kind] / pass_flops(model, x), _VALUES_PER_BATCH[kind] / x[0].numel(), 2048)
+    return 1 << max(2, int(math.log2(max(rows, 1))))
+
+
 def training_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
@@ -77,8 +84,7 @@ def tune(
     """
     kind = "cuda" if x.is_cuda else "cpu"
     flops = pass_flops(model, x)
-    rows = min(_FLOPS_PER_BATCH[kind] / flops, _VALUES_PER_BATCH[kind] / x[0].numel(), 2048)
-    rows = min(most_rows, 2 ** max(2, int(math.log2(max(rows, 1)))))
+    rows = min(most_rows, batch_rows(model, x))
     copy = _faithful_copy(model, x[:8], dtype if flops >= _FLOPS_THAT_REPAY_HALF else torch.float32, progress)
     if copy is None:
         return untuned(model, rows)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from rich.console import Console, JustifyMethod
     from rich.text import Text
 
-    from bench.ranking import Report
     from bench.leaderboards.render.table import Column, Table
+    from bench.ranking import Report
 
 WIDE = 110  # terminal columns from which every table column is shown
 ROWS = 60  # the files have the rest

@@ -9,13 +9,13 @@ from typing import NoReturn
 
 from bench import __version__
 from bench.attacks.errors import AttackError
-from bench.cli import evaluate, leaderboard, train
+from bench.cli import evaluate, leaderboard, speed, train
 from bench.errors import RunError, UsageError
 from bench.leaderboards.errors import ResultError
 from bench.models.errors import ModelError
 from bench.settings import did_you_mean
 
-_COMMANDS = {"train": train, "eval": evaluate, "leaderboard": leaderboard}
+_COMMANDS = {"train": train, "eval": evaluate, "leaderboard": leaderboard, "speed": speed}
 
 
 class _Parser(ArgumentParser):

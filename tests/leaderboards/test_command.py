@@ -9,8 +9,8 @@ from rich.console import Console
 
 from bench.cli import leaderboard as command
 from bench.errors import UsageError
-from bench.ranking import leaderboard
 from bench.leaderboards.errors import ResultError
+from bench.ranking import leaderboard
 
 from .synthetic import result, save, sweep, training
 

@@ -1,0 +1,79 @@
+"""Working through examples batch by batch: resumed from the journal, shared among processes, within memory."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from bench.cluster import Cluster
+from bench.devices import derived_seed
+from bench.errors import RunError
+from bench.evaluation.journal import Entry, Journal
+from bench.progress import Progress
+
+_T = TypeVar("_T")
+_MOST_HALVINGS = 16
+
+
+class Batches:
+    def __init__(
+        self, journal: Journal, seed: int, cluster: Cluster, progress: Progress, shrink: Callable[[], None]
+    ) -> None:
+        self._journal, self._seed, self._cluster, self._progress = journal, seed, cluster, progress
+        self._shrink = shrink
+        self._halvings = 0
+        self.resumed = False
+
+    def run(
+        self,
+        stage: str,
+        indices: Tensor,
+        size: int,
+        work: Callable[[Tensor, int], Entry],
+        prepare: Callable[[], object] = lambda: None,
+    ) -> list[Entry]:
+        """Entries that cover each of `indices` once. `work(batch, seed)` is timed; `prepare` comes before it."""
+        stored = self._cluster.by_leader(lambda: self._journal.read(stage))
+        entries = [entry for entry in stored if torch.isin(entry.indices, indices).all()]
+        done = torch.cat([indices[:0], *(entry.indices for entry in entries)])
+        if entries and not self.resumed:
+            self._progress.note("Reusing the batches that an earlier evaluation finished.")
+            self.resumed = True
+        share = self._cluster.shard(indices)
+        pending, own = share[~torch.isin(share, done)], []
+        with self._progress.task(stage, len(share), len(share) - len(pending)) as advance:
+            while len(pending):
+                self._within_memory(prepare)
+                entry = self._within_memory(lambda rest=pending: self._timed(stage, rest, size, work))  # type: ignore[misc]
+                self._journal.write(stage, entry)
+                own.append(entry)
+                pending = pending[len(entry.indices) :]
+                advance(len(entry.indices))
+        entries += [entry for theirs in self._cluster.gather(own) for entry in theirs]
+        return sorted(entries, key=lambda entry: int(entry.indices[0]))
+
+    def _timed(self, stage: str, pending: Tensor, size: int, work: Callable[[Tensor, int], Entry]) -> Entry:
+        seed, began = derived_seed(self._seed, stage, int(pending[0])), time.perf_counter()
+        torch.manual_seed(seed)  # for a model that draws random numbers
+        entry = work(pending[: max(1, size >> self._halvings)], seed)
+        entry.notes["seconds"] = time.perf_counter() - began
+        return entry
+
+    def _within_memory(self, work: Callable[[], _T]) -> _T:
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self._halvings == _MOST_HALVINGS:
+                    raise RunError(
+                        "The device runs out of memory even on one example. Free some, or pass --device cpu; "
+                        "the same command then continues."
+                    ) from None
+            self._halvings += 1
+            self._shrink()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._progress.note("Out of memory: going on with half the batch.")

@@ -1,0 +1,133 @@
+"""Evaluating a run folder or a checkpoint, and storing the result."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.attacks.torchattacks import named_attack
+from bench.cluster import Cluster, joined
+from bench.devices import choose_device, describe_device, own_random_state
+from bench.errors import UsageError
+from bench.evaluation.adversarial import check_room, save_adversarial
+from bench.evaluation.journal import journal_for, short_hash
+from bench.evaluation.measurement import Measurement
+from bench.evaluation.opening import Opened, open_subject
+from bench.evaluation.pictures import plot_curve, plot_examples
+from bench.evaluation.settings import EvalSettings
+from bench.evaluation.subject import Subject
+from bench.files import write_json
+from bench.leaderboards.record import Result, TrainingInfo
+from bench.leaderboards.store import SUFFIX
+from bench.progress import SILENT, Progress
+from bench.runs import Run
+from bench.settings import command_line, parse_settings, spelled
+
+# These change no accuracy in the result.
+_CIRCUMSTANCES = ("data_dir", "device", "save_adversarial")
+
+
+def evaluate_checkpoint(
+    source: Path | str, out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any
+) -> Result:
+    """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
+    settings = parse_settings(EvalSettings, given)
+    for spec in settings.attack:
+        named_attack(spec)
+    run = _finished_run(Path(source).expanduser())
+    device = choose_device(settings.device)
+    with ExitStack() as stack:
+        cluster = stack.enter_context(joined(device))
+        stack.enter_context(own_random_state(device))
+        progress = progress if cluster.leads else SILENT
+        opened = open_subject(str(run.checkpoint("best") if run else source), settings, device, progress)
+        subject = opened.subject
+        check_room(subject, settings.save_adversarial)
+        folder = Path(out).expanduser() if out else run.folder if run else _usual_folder(Path(source), opened)
+        stack.enter_context(cluster.owning(folder))
+        progress.note(
+            f"Evaluating {source} on {len(subject.examples):,} examples of {subject.about_data.name}, "
+            f"{subject.threat.norm} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
+        )
+
+        journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
+        measurement = Measurement(subject, settings, journal, cluster, progress)
+        result = measurement.result(folder.resolve().name, _command(str(source), settings))
+        if run:
+            last = open_subject(str(run.checkpoint("last")), settings, device, SILENT).subject
+            same = last.about_model.sha256 == subject.about_model.sha256
+            last_pgd20 = result.accuracy["pgd20"] if same else _pgd20(last, settings, folder, cluster, progress)
+            result = replace(result, training=_training(run, opened, result.accuracy["pgd20"], last_pgd20))
+        progress.note(f"Stored {cluster.by_leader(partial(_store, result, measurement, settings, folder))}")
+        if settings.save_adversarial:
+            cluster.by_leader(partial(save_adversarial, Path(settings.save_adversarial), subject, measurement.breaks))
+            cluster.by_leader(journal.discard)  # it holds every break again
+    return result
+
+
+def _finished_run(path: Path) -> Run | None:
+    if not path.is_dir():
+        return None
+    run = Run(path)
+    config = run.config()
+    if (done := len(run.history())) < (epochs := config["settings"]["epochs"]):
+        raise UsageError(
+            f"{path} has finished {done} of {epochs} epochs. Repeat its train command to finish it, or give "
+            f"{run.checkpoint('last')} to evaluate it as it is."
+        )
+    return run
+
+
+def _usual_folder(path: Path, opened: Opened) -> Path:
+    in_a_run = opened.source.card and Run(path.parent).config_path.exists()
+    return Path("runs") / (f"{path.resolve().parent.name}-{path.stem}" if in_a_run else opened.source.name)
+
+
+def _command(source: str, settings: EvalSettings) -> str:
+    usual = asdict(EvalSettings())
+    chosen = {name: value for name, value in asdict(settings).items() if value != usual[name]}
+    return command_line(["bench", "eval", source], {k: v for k, v in chosen.items() if k not in _CIRCUMSTANCES})
+
+
+def _pgd20(subject: Subject, settings: EvalSettings, folder: Path, cluster: Cluster, progress: Progress) -> float:
+    progress.note("The last checkpoint, for Overfit:")
+    settings = replace(settings, suite="pgd", save_adversarial=None)
+    journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
+    kept = Measurement(subject, settings, journal, cluster, progress).pgd20()
+    return 100 * int(kept.sum()) / len(kept)
+
+
+def _training(run: Run, opened: Opened, best_pgd20: float, last_pgd20: float) -> TrainingInfo:
+    if opened.source.card is None:
+        raise UsageError(f"{run.checkpoint('best')} was not written by bench train. Give that file, not its folder.")
+    config, history = run.config(), run.history()
+    return TrainingInfo(
+        settings=config["settings"],
+        command=config["command"],
+        data_sha256=config["data_sha256"],
+        seconds=round(sum(entry["seconds"] for entry in history), 3),
+        device=config["device"],
+        epoch=opened.source.card.training["epoch"],
+        history=history,
+        last_pgd20=last_pgd20,
+        overfit=100 * (best_pgd20 - last_pgd20) / best_pgd20 if best_pgd20 else None,
+    )
+
+
+def _store(result: Result, measurement: Measurement, settings: EvalSettings, folder: Path) -> Path:
+    """Evaluations that differ in anything get different names, so that none overwrites another."""
+    model, threat = result.model, result.threat
+    attacks = {stage: len(kept) for stage, kept in result.outcomes.items()}
+    identity = short_hash(
+        (model.sha256, model.arch, model.normalization, result.data.sha256, threat, attacks),
+        (settings.seed, settings.batch_size, settings.plain, settings.curve),
+    )
+    label = re.sub(r"[^\w+-]+", "-", result.name)[:80]
+    stem = f"{label}-{settings.suite}-{identity[:8]}"
+    write_json(path := folder / "results" / f"{stem}{SUFFIX}", result.to_dict())
+    plot_examples(path.with_name(f"{stem}.examples.png"), result, measurement)
+    if result.curve:
+        plot_curve(path.with_name(f"{stem}.curve.png"), result)
+    return path

@@ -1,0 +1,90 @@
+"""The finished batches of an evaluation, one file each, so that a killed evaluation loses at most one."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from bench import __version__
+from bench.attacks.verify import Judge
+from bench.devices import generator_for
+from bench.evaluation.settings import EvalSettings
+from bench.evaluation.subject import Subject
+from bench.files import write_file
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    indices: Tensor
+    values: Tensor  # per example: the class predicted, or whether an attack broke it
+    pictured: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))  # whose breaks `points` holds
+    points: Tensor = field(default_factory=lambda: torch.zeros(0))
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+class Journal:
+    """With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+
+    def read(self, stage: str) -> list[Entry]:
+        entries = []
+        for path in sorted(self.folder.glob(f"{short_hash(stage)}-*")) if self.folder else []:
+            try:
+                with safetensors.safe_open(path, "pt") as file:
+                    tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                    entries.append(Entry(**tensors, notes=json.loads(file.metadata()["notes"])))
+            except safetensors.SafetensorError:
+                path.unlink()  # its batch is simply done again
+        return entries
+
+    def write(self, stage: str, entry: Entry) -> None:
+        if self.folder:
+            tensors = {name: value.clone().contiguous() for name, value in vars(entry).items() if name != "notes"}
+            content = safetensors.torch.save(tensors, {"format": str(_FORMAT), "notes": json.dumps(entry.notes)})
+            write_file(self.folder / f"{short_hash(stage)}-{int(entry.indices[0]):09}.safetensors", content)
+
+    def discard(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
+    """The journal of this very model, data and settings, or an empty one."""
+    model = subject.about_model
+    identity = short_hash(
+        (_FORMAT, __version__, model.sha256, model.arch, model.normalization, _code(subject.model)),
+        (subject.about_data.sha256, subject.threat),
+        (settings.seed, settings.batch_size, settings.plain, bool(settings.save_adversarial)),
+    )
+    journal = Journal(out / ".progress" / identity)
+    # The same weights and files can still compute something else, say through an environment variable.
+    x = subject.first(2)
+    noise = torch.rand(x.shape, generator=generator_for("cpu", "fingerprint")).to(x.device)
+    torch.manual_seed(0)
+    logits = Judge(subject.model, 1).logits(x.lerp(noise, 0.05)).cpu()
+    stored = journal.read("fingerprint")
+    if not stored or not torch.allclose(stored[0].values, logits, rtol=0, atol=1e-4 * float(logits.abs().max())):
+        journal.discard()
+        journal.write("fingerprint", Entry(torch.arange(len(x)), logits))
+    return journal
+
+
+def _code(model: torch.nn.Module) -> list[str]:
+    """The text of the files that define the model's layers."""
+    codes = [getattr(layer.forward, "__code__", None) for layer in model.modules()]
+    files = {Path(code.co_filename) for code in codes if code}
+    return sorted(short_hash(file.read_bytes()) for file in files if file.is_file())

@@ -1,0 +1,64 @@
+"""What is evaluated: one model on some test examples under one threat."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.attacks.threat import Threat
+from bench.data.split import Dataset, Split
+from bench.evaluation.settings import EvalSettings
+from bench.leaderboards.record import DataInfo, ModelInfo
+from bench.progress import Progress
+from bench.settings import radius_and_step, radius_warning
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module  # takes pixels; frozen, in eval mode, and on the device of the examples
+    about_model: ModelInfo
+    examples: Split
+    about_data: DataInfo
+    outputs: int
+    threat: Threat
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.examples.inputs(indices)
+        return x, self.examples.labels[indices].to(x.device)
+
+    def first(self, count: int) -> Tensor:
+        return self.examples.inputs(torch.arange(min(count, len(self.examples))))
+
+
+def describe_model(network: nn.Module, source: str, arch: str, normalization: str) -> ModelInfo:
+    sha = hashlib.sha256()
+    for name, tensor in network.state_dict().items():
+        if isinstance(tensor, Tensor):
+            sha.update(repr((name, *tensor.shape)).encode())
+            sha.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    return ModelInfo(source, arch, normalization, parameters, sha.hexdigest())
+
+
+def chosen_examples(
+    dataset: Dataset, count: int | None, device: torch.device, progress: Progress
+) -> tuple[Split, DataInfo]:
+    assert dataset.test is not None
+    if count and count > len(dataset.test):
+        progress.note(f"--n is {count:,}, but there are only {len(dataset.test):,} test examples; using them all.")
+    examples = dataset.test.select(torch.arange(len(dataset.test))[:count])
+    return examples.to(device), DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note)
+
+
+def chosen_threat(settings: EvalSettings, usual: dict[str, Any], progress: Progress) -> Threat:
+    """`usual` is what is known of the model's own norm, ε and step. Each holds until a flag departs from it."""
+    norm = settings.norm or usual.get("norm") or "l2"
+    eps, step = settings.eps, settings.step
+    if norm == usual.get("norm") and "eps" in usual and eps in (None, usual["eps"]):
+        eps, step = usual["eps"], step or usual["step"]
+    eps, step = radius_and_step(norm, eps, step)
+    if warning := radius_warning(norm, eps):
+        progress.note(warning)
+    return Threat(norm, eps, step, 20)

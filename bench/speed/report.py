@@ -1,0 +1,65 @@
+"""All the comparisons of one run."""
+
+import gc
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from bench import __version__
+from bench.devices import choose_device, describe_device, own_random_state
+from bench.errors import UsageError
+from bench.progress import SILENT, Progress
+from bench.settings import did_you_mean
+from bench.speed import peers
+from bench.speed.attacks import AttackBench
+from bench.speed.keys import KEYS
+from bench.speed.steps import StepBench
+from bench.speed.timing import Comparison
+
+
+@dataclass(frozen=True)
+class SpeedReport:
+    device: str
+    comparisons: list[Comparison]
+    figures: dict[str, float]
+    survivors: dict[str, dict[str, int]]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "device": self.device,
+            "versions": {"bench": __version__, "torch": str(torch.__version__)},
+            "ratios": {comparison.key: comparison.ratio for comparison in self.comparisons},
+            **self.figures,
+            "survivors": self.survivors,
+            "timings": {comparison.key: asdict(comparison) for comparison in self.comparisons},
+        }
+
+
+def measure_speed(
+    only: Collection[str] = KEYS, *, device: str | None = None, progress: Progress = SILENT
+) -> SpeedReport:
+    """Time the default paths against their peers. Nothing else should be running."""
+    if unknown := [key for key in only if key not in KEYS]:
+        raise UsageError(f"There is no measurement {unknown[0]!r}. {did_you_mean(unknown[0], KEYS)}")
+    peers.torchattacks()
+    chosen = choose_device(device)
+    progress.note(f"Measuring on {describe_device(chosen)}.")
+    comparisons = []
+    with own_random_state(chosen):
+        steps, attacks = StepBench(chosen), AttackBench(chosen)
+        races: dict[tuple[str, ...], Callable[[], list[Comparison]]] = {
+            ("at_step", "engm_cost"): lambda: steps.vanilla(only),
+            ("trades_step",): steps.trades,
+            ("pgd20",): attacks.pgd20,
+            ("autoattack", "fast"): lambda: attacks.against_autoattack(only),
+        }
+        for keys, race in races.items():
+            if wanted := [key for key in keys if key in only]:
+                with progress.task(", ".join(wanted), 1):
+                    comparisons += (found := race())
+                progress.note(", ".join(f"{comparison.key} {comparison.ratio:.2f}×" for comparison in found))
+                gc.collect()
+    return SpeedReport(describe_device(chosen), comparisons, steps.figures, attacks.survivors)
