@@ -14,6 +14,7 @@ from bench.training.awp import perturbed_weights
 from bench.training.curricula import CURRICULA
 from bench.training.methods import method_row
 from bench.training.objectives import build_objective
+from bench.training.outer.norms import unruled_parameters
 from bench.training.outer.weighting import OUTERS, Weighted
 from bench.training.schedules import SCHEDULES
 from bench.training.settings import TrainSettings
@@ -53,6 +54,12 @@ class Stepper:
         dtype = training_dtype(x.device)
         with eval_mode(model):
             tuned = untuned(model, rows) if settings.plain else tune(model, x, passes, dtype, progress, most_rows=rows)
+            unruled = unruled_parameters(model, x) if settings.alpha else {}
+        if unruled:
+            progress.note(
+                f"There is no quick rule for the per-example gradients of {next(iter(unruled))} ({len(unruled)} such "
+                "parameters), so each update takes one more backward pass per example."
+            )
         self.searcher, self.refresh = tuned.searcher, tuned.refresh
         if self.searcher.channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -60,7 +67,7 @@ class Stepper:
         curriculum = CURRICULA[method_row(settings.method).curriculum]
         self.curriculum = curriculum(settings, model, self.searcher, x[0], classes, updates_per_epoch, cluster)
         patch_dtype = dtype if x.is_cuda and not settings.plain else None
-        self.outer = OUTERS[settings.outer](model, settings.alpha, cluster, patch_dtype)
+        self.outer = OUTERS[settings.outer](model, settings.alpha, cluster, patch_dtype, list(unruled.values()))
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._averaged = cluster.averaging(model)
         self._graphs = GraphCache() if self.searcher.replays and cluster.size == 1 else None
@@ -102,7 +109,8 @@ class Stepper:
         weighted: list[Weighted] = []
 
         def losses() -> Tensor:
-            return self.objective.losses(self.model, x, x_adv, y)
+            # Clones, since a model may normalise its input in place.
+            return self.objective.losses(self.model, x.clone(), x_adv.clone(), y)
 
         def mean_weighted_loss() -> Tensor:
             weighted.append(self.outer.weigh(losses, (x, x_adv), refit))

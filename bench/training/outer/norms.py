@@ -5,7 +5,7 @@ its signal. A parameter that reaches the losses in any other way gets one backwa
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +48,9 @@ class _Tapped(torch.autograd.Function):
 class NormMeter(TorchFunctionMode):
     """Compute the losses of one batch inside `with meter:`, then ask for `meter.norms(losses)`."""
 
-    def __init__(self, model: nn.Module, examples: int, patch_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, examples: int, patch_dtype: torch.dtype | None = None, unruled: Collection[Tensor] = ()
+    ) -> None:
         super().__init__()
         self.measuring = False
         self._examples = examples
@@ -60,12 +62,12 @@ class NormMeter(TorchFunctionMode):
         self._broadcast: set[Tensor] = set()
         self._waiting: Counter[Tensor] = Counter()
         self._received: defaultdict[Tensor, list[Gradients]] = defaultdict(list)
-        self._unruled: set[Tensor] = set()
+        self._unruled = set(unruled)
         self._squares: list[Tensor] = []
 
     def norms(self, losses: Tensor) -> Tensor:
         """‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
-        self._unruled = set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
+        self._unruled |= self.unruled(losses)
         self.measuring = True
         torch.autograd.grad(losses.sum(), self._token, retain_graph=True, allow_unused=True)
         self.measuring = False
@@ -76,6 +78,10 @@ class NormMeter(TorchFunctionMode):
         self._ruled_uses.clear()
         self._received.clear()
         return torch.stack(self._squares).sum(0).clamp_min(0).sqrt()
+
+    def unruled(self, losses: Tensor) -> set[Tensor]:
+        """The parameters whose gradients the taps would not see whole."""
+        return set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
 
     def receive(self, tap: _Tap, signal: Tensor) -> None:
         while tap.gradients:
@@ -245,6 +251,21 @@ class NormMeter(TorchFunctionMode):
             return None
         tap, shape = _Tap(), value.shape
         return self._tapped(tap, func(self._read(tap, value, lambda s: rules.broadcast(s, shape)), *sizes, **options))
+
+
+def unruled_parameters(model: nn.Module, x: Tensor) -> dict[str, Tensor]:
+    """By name, those of `model`, in eval mode, that need one backward pass per example.
+
+    A rule takes a first axis as long as the batch to hold the examples. It may hold as many tokens or table rows by
+    chance, but not at two batch sizes.
+    """
+    found: set[Tensor] = set()
+    for count in (2, 3):
+        examples = x[torch.arange(count) % len(x)]
+        with NormMeter(model, count) as meter:
+            logits = model(examples)
+        found |= meter.unruled(logits)
+    return {name: parameter for name, parameter in model.named_parameters() if parameter in found}
 
 
 def _centre_sources(node: Any) -> None:

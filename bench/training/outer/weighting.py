@@ -1,6 +1,6 @@
 """MSGD, ENGM (Dabouei et al. 2022) and its cheaper estimate: each gives every example's loss a weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,7 @@ class Msgd:
     alpha: float | None  # when given, the norms are measured although nothing is clipped
     cluster: Cluster
     patch_dtype: torch.dtype | None = None
+    unruled: Collection[Tensor] = ()
 
     def refits(self, step_in_epoch: int) -> bool:
         return False
@@ -43,7 +44,7 @@ class Msgd:
         return Weighted(values, weights, weights * torch.nan if norms is None else norms)
 
     def _measured(self, losses: Losses, examples: int) -> tuple[Tensor, Tensor]:
-        with NormMeter(self.model, examples, self.patch_dtype) as meter:
+        with NormMeter(self.model, examples, self.patch_dtype, self.unruled) as meter:
             values = losses()
         return values, meter.norms(values)
 
