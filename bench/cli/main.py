@@ -9,13 +9,13 @@ from typing import NoReturn
 
 from bench import __version__
 from bench.attacks.errors import AttackError
-from bench.cli import evaluate, leaderboard, speed, train
+from bench.cli import demo, evaluate, leaderboard, speed, sweep, train
 from bench.errors import RunError, UsageError
 from bench.leaderboards.errors import ResultError
 from bench.models.errors import ModelError
 from bench.settings import did_you_mean
 
-_COMMANDS = {"train": train, "eval": evaluate, "leaderboard": leaderboard, "speed": speed}
+_COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "sweep": sweep, "leaderboard": leaderboard, "speed": speed}
 
 
 class _Parser(ArgumentParser):
@@ -23,7 +23,7 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-def _parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="bench", description="Train classifiers adversarially, evaluate and rank them.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

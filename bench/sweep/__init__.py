@@ -1,0 +1,1 @@
+"""A grid of runs: trained, evaluated and ranked."""

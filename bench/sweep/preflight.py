@@ -1,0 +1,55 @@
+"""Finding what would fail a cell in its first seconds, before any cell starts."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.data.loading import load_dataset
+from bench.data.split import Dataset
+from bench.devices import own_random_state
+from bench.progress import SILENT, Progress
+from bench.settings import radius_warning
+from bench.sweep.cells import Cell
+from bench.training.feed import Feed
+from bench.training.network import initial_model
+from bench.training.objectives import build_objective
+
+_DATA = ("data", "data_dir", "image_size", "train_size", "val_size", "augment", "batch_size", "extra_data")
+_NETWORK = ("arch", "normalize", "init")
+
+
+def preflight(cells: list[Cell], progress: Progress) -> None:
+    """This also downloads each data set and pretrained model once, where workers would race for it."""
+    cpu = torch.device("cpu")
+    for warning in {radius_warning(cell.training.norm, cell.training.eps) for cell in cells}:
+        if warning:
+            progress.note(warning)
+    with own_random_state(cpu):
+        for cell, *_ in _alike(cells, ["method"]):
+            build_objective(cell.training)
+        for sharing_data in _alike(cells, _DATA):
+            feed = Feed(sharing_data[0].training, cpu)
+            for cell, *_ in _alike(sharing_data, _NETWORK):
+                initial_model(cell.training, feed, SILENT)
+            if sharing_data[0].evaluation.data or feed.dataset.test is None:
+                open_data(sharing_data[0], need_train=False)
+
+
+def open_data(cell: Cell, *, need_train: bool) -> Dataset:
+    settings = cell.training if need_train else cell.evaluation
+    side = settings.image_size or cell.training.image_size
+    return load_dataset(
+        settings.data or cell.training.data,
+        data_dir=Path(settings.data_dir) if settings.data_dir else None,
+        image_size=(3, side, side) if side else None,
+        need_train=need_train,
+    )
+
+
+def _alike(cells: list[Cell], names: Iterable[str]) -> Iterable[list[Cell]]:
+    groups: dict[tuple[Any, ...], list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(tuple(getattr(cell.training, name) for name in names), []).append(cell)
+    return groups.values()
