@@ -16,7 +16,8 @@ def per_example(values: Tensor, like: Tensor) -> Tensor:
 
 
 def length(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
+    lengths: Tensor = torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
+    return lengths
 
 
 def peak(x: Tensor) -> Tensor:

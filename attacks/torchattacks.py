@@ -44,7 +44,7 @@ class NamedAttack:
 class _AsModule(nn.Module):
     def __init__(self, network: Network, device: torch.device) -> None:
         super().__init__()
-        self.forward = network  # type: ignore[assignment]
+        self.forward = network
         # torchattacks finds the device by the first parameter.
         self.anchor = nn.Parameter(torch.zeros((), device=device), requires_grad=False)
 

@@ -61,8 +61,14 @@ class Cluster:
 
     @contextmanager
     def owning(self, folder: Path) -> Iterator[None]:
+        def lock() -> None:
+            try:
+                stack.enter_context(locked(folder))
+            except OSError as error:
+                raise UsageError(f"Cannot use {folder} as a folder: {error.strerror}. Choose another --out.") from None
+
         with ExitStack() as stack:
-            self.by_leader(lambda: stack.enter_context(locked(folder)))
+            self.by_leader(lock)
             yield
 
     def averaging(self, model: nn.Module) -> Callable[[Loss], Tensor]:

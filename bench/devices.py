@@ -22,7 +22,7 @@ def choose_device(name: str | None) -> torch.device:
         raise UsageError(f"There is no device {name!r} here. This machine has: {present}.")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    number = int(index or os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     if number >= torch.cuda.device_count():
         raise UsageError(f"There is no GPU number {number}: this machine has {torch.cuda.device_count()}.")
     torch.cuda.set_device(number)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 _WEIGHTED = (nn.Conv2d, nn.Linear)
-_FOLDS_INTO = {nn.BatchNorm2d: nn.Conv2d, nn.BatchNorm1d: nn.Linear}
+_FOLDS_INTO: dict[type, type] = {nn.BatchNorm2d: nn.Conv2d, nn.BatchNorm1d: nn.Linear}
 
 
 class _FullPrecision(nn.Module):
@@ -43,7 +43,7 @@ class FoldedCopy(nn.Module):
             network = fx.symbolic_trace(network)
             folds = _remove_batch_norms(network)
         if channels_last:
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         layers = {name: layer for name, layer in network.named_modules() if type(layer) in _WEIGHTED}
         head = next((name for name, layer in list(layers.items())[-1:] if isinstance(layer, nn.Linear)), None)
         for name, layer in layers.items():
@@ -72,10 +72,10 @@ class FoldedCopy(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.dtype == torch.float32:
             logits: Tensor = self.network(x)
-            return logits
-        with torch.autocast(x.device.type, self.dtype, cache_enabled=False):
-            logits = self.network(x)
-        return logits.float()
+        else:
+            with torch.autocast(x.device.type, self.dtype, cache_enabled=False):
+                logits = self.network(x).float()
+        return logits
 
 
 def _remove_batch_norms(network: fx.GraphModule) -> dict[str, str]:

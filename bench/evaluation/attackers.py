@@ -87,7 +87,7 @@ class Attackers:
         batch = self._settings.batch_size or min(_AUTOATTACK_BATCH[self._kind], 8 * self.rows)
         return Attacker(batch, partial(self._autoattack, stage))
 
-    def _autoattack(self, stage: str, x: Tensor, y: Tensor, _: int) -> Attempt:
+    def _autoattack(self, stage: str, x: Tensor, y: Tensor, batch_seed: int) -> Attempt:
         subject, threat = self._subject, self._subject.threat
         run = partial(
             autoattack.run_stage, threat=threat, stage=stage, classes=subject.outputs, seed=self._settings.seed

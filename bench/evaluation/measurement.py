@@ -151,7 +151,7 @@ class Measurement:
         return kept
 
     def _autoattack(self) -> dict[str, Tensor]:
-        by_stage, warnings = {}, set()
+        by_stage, warnings = {}, set[str]()
         kept = self._correct[: self._settings.autoattack_n]
         for stage in autoattack.stages(self.subject.outputs):
             before, name = kept, f"autoattack/{stage}"

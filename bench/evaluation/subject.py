@@ -37,7 +37,7 @@ def describe_model(network: nn.Module, source: str, arch: str, normalization: st
     for name, tensor in network.state_dict().items():
         if isinstance(tensor, Tensor):
             sha.update(repr((name, *tensor.shape)).encode())
-            sha.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+            sha.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     return ModelInfo(source, arch, normalization, parameters, sha.hexdigest())
 

@@ -37,4 +37,4 @@ def robust_specimen(arch: str, examples: int, device: torch.device) -> tuple[nn.
         x, y = _painted(digits.train, _BATCH, generator)
         stepper(x.to(device), y.to(device), update, starts)
     model.zero_grad()
-    return model.to(memory_format=torch.contiguous_format).eval(), x_test, y_test  # type: ignore[call-overload]
+    return model.to(memory_format=torch.contiguous_format).eval(), x_test, y_test

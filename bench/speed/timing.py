@@ -29,7 +29,7 @@ class Contender:
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.accelerator.synchronize if device.type != "cpu" else lambda: None
+    synchronize = torch.get_device_module(device).synchronize
     synchronize()
     began = time.perf_counter()
     work()

@@ -17,12 +17,13 @@ def perturbed_weights(model: nn.Module, losses: Callable[[], Tensor], gamma: flo
         return
     weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
     statistics = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    shifts = [cluster.sum(g) for g in torch.autograd.grad(losses().sum(), weights, materialize_grads=True)]
+    gradients = [cluster.sum(g) for g in torch.autograd.grad(losses().sum(), weights, materialize_grads=True)]
     with torch.no_grad():
         for buffer, saved in statistics:
             buffer.copy_(saved)
-        lengths, slopes = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(shifts))
-        torch._foreach_mul_(shifts, torch.where(slopes == 0, 0, gamma * lengths / slopes).unbind())
+        lengths, slopes = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(gradients))
+        # Not in place: two weights may have been handed the same gradient tensor.
+        shifts = torch._foreach_mul(gradients, torch.where(slopes == 0, 0, gamma * lengths / slopes).unbind())
         torch._foreach_add_(weights, shifts)
     try:
         yield

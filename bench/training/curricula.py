@@ -46,7 +46,7 @@ class Curriculum:
 
     def _scale(self, update: int) -> float:
         last = self.settings.ft_ratio * self.settings.epochs * self.updates_per_epoch
-        return max(1 - update / last, 0) ** 2
+        return (1 - update / last) ** 2 if update < last * (1 - 1e-12) else 0  # 0.55 × 100 is just above 55
 
     def _bounded(self, x: Tensor) -> Tensor:
         """The papers leave the change unbounded; an attack needs pixels."""
@@ -118,7 +118,7 @@ class NeuralFriendly(Curriculum):
     def loss(self, x: Tensor, y: Tensor, update: int) -> Tensor:
         simple = self.simplifier(x, y)
         restraint = self.settings.nft_eta * (1 - self._scale(update))
-        return F.cross_entropy(self.model(self._bounded(simple)), y) + restraint * F.mse_loss(simple, x)
+        return F.cross_entropy(self.model(self._bounded(simple).clone()), y) + restraint * F.mse_loss(simple, x)
 
 
 CURRICULA: dict[str, type[Curriculum]] = {"none": Curriculum, "ft": Friendly, "nft": NeuralFriendly}

@@ -64,7 +64,9 @@ class Feed:
             x, y = self.train.inputs(indices), self.labels[indices]
             if self.extra is not None and (replaced := round(self.settings.extra_ratio * len(y))):
                 drawn = torch.randint(len(self.extra), (replaced,), generator=generator, device=self.device)
-                x[:replaced], y[:replaced] = self.extra.inputs(drawn), self._extra_labels[drawn]
+                # Spread evenly, so that BatchNorm sees the same mix in every process.
+                rows = torch.arange(replaced, device=self.device) * len(y) // replaced
+                x[rows], y[rows] = self.extra.inputs(drawn), self._extra_labels[drawn]
             yield augment(x, self.augmentation, generator), y
 
 

@@ -13,6 +13,7 @@ import torch
 from bench.attacks.modes import eval_mode
 from bench.cluster import Cluster, joined
 from bench.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
+from bench.errors import UsageError
 from bench.progress import SILENT, Progress
 from bench.runs import History, Run
 from bench.settings import radius_warning
@@ -23,7 +24,7 @@ from bench.training.folder import best_epoch, claim, publish, run_config
 from bench.training.network import initial_model
 from bench.training.plots import plot_history, plot_simplified
 from bench.training.resume import load_state, save_state
-from bench.training.settings import TrainSettings, train_settings
+from bench.training.settings import TrainSettings, layered, train_settings
 from bench.training.step import Stepper
 from bench.training.tally import Tally
 from bench.training.tensorboard import tensorboard_log
@@ -43,8 +44,9 @@ class Trained:
 
 def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any) -> Trained:
     """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
-    settings = train_settings(given)
-    run = Run(Path(out or Path("runs") / settings.name()).expanduser())
+    given = layered(given | {"out": out})
+    out, settings = given.pop("out", None), train_settings(given)
+    run = Run(Path(str(out or Path("runs") / settings.name())).expanduser())
     device = choose_device(settings.device)
     with ExitStack() as stack:
         cluster = stack.enter_context(joined(device))
@@ -80,6 +82,10 @@ class _Training:
         settings, run = self.settings, self.run
         config = run_config(settings, self.feed.digest, self.feed.dataset.note, self.device)
         config = self.cluster.by_leader(partial(claim, run, config))
+        if not run.state_path.exists() and (history := run.history()):
+            if len(history) < settings.epochs:
+                raise UsageError(f"{run.state_path} is missing, so the run cannot go on. Choose another --out.")
+            return history
         history = load_state(run.state_path, self.parts) if run.state_path.exists() else []
         write_files = partial(publish, run, self.model.network, self.average, self.card, config, history)
         self.progress.note(f"Training {settings.name()} on {len(self.feed.train):,} examples, on {self.device}.")

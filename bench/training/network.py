@@ -1,5 +1,7 @@
 """The network that a run starts from."""
 
+from pathlib import Path
+
 import torch
 
 from bench.devices import derived_seed
@@ -11,6 +13,7 @@ from bench.models.sources import open_model
 from bench.models.user_code import absolute_spec
 from bench.probing import class_count
 from bench.progress import Progress
+from bench.runs import Run
 from bench.training.feed import Feed
 from bench.training.settings import TrainSettings
 
@@ -24,7 +27,9 @@ def initial_model(settings: TrainSettings, feed: Feed, progress: Progress) -> tu
         network, arch = build_network(settings.arch, shape, classes), settings.arch
     else:
         pretrained = settings.init.lower().startswith("timm:")
-        source = open_model(settings.init, arch=None if pretrained else settings.arch)
+        run = Run(Path(settings.init).expanduser())
+        start = str(run.checkpoint("best")) if run.config_path.is_file() else settings.init
+        source = open_model(start, arch=None if pretrained else settings.arch)
         network, arch = source.build(shape, classes)
         for notice in source.notices:
             progress.note(notice)

@@ -38,7 +38,10 @@ def load_state(path: Path, parts: Mapping[str, Part]) -> History:
         raise UsageError(f"{path} is damaged ({error}). Fine-tune from last.safetensors with --init.") from None
     for name, part in parts.items():
         if isinstance(part, nn.Module):
-            part.load_state_dict(stored[name])
+            try:
+                part.load_state_dict(stored[name])
+            except RuntimeError:
+                raise UsageError(f"{path} no longer fits the network: has its code changed?") from None
         else:
             _restore_optimizer(part, stored[name])
     history: History = json.loads(metadata["history"])

@@ -66,7 +66,7 @@ class TrainSettings:
     extra_ratio: float = setting(None, number(0, 1), "share of each batch drawn from --extra-data (0.7)", _D)
     arch: str = setting(None, text, "a built-in name, timm:NAME or FILE.py:callable (preact-resnet18)", _D)
     normalize: str | None = setting(None, text, "none (default), a name such as cifar10, or M,M,M/S,S,S", _D)
-    init: str | None = setting(None, text, "fine-tune from this checkpoint or pretrained timm:NAME", _D)
+    init: str | None = setting(None, text, "fine-tune from this checkpoint, run folder or pretrained timm:NAME", _D)
 
     epochs: int = setting(200, whole(1), "passes over the training set", _O)
     batch_size: int = setting(128, whole(1), "examples per update, over all processes", _O)
@@ -117,13 +117,18 @@ class TrainSettings:
 
 
 def train_settings(given: Mapping[str, Any]) -> TrainSettings:
-    """Check the settings and fill in the defaults. Those given win over a `config` file, and that over a `preset`."""
+    """Check the settings and fill in the defaults."""
+    return _completed(parse_settings(TrainSettings, layered(given)))
+
+
+def layered(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that are given win over a `config` file, and that over a `preset`."""
     values = {name: value for name, value in by_field_name(given).items() if value is not None}
     if config := values.pop("config", None):
-        values = by_field_name(read_toml(Path(config))) | values
+        values = by_field_name(read_toml(Path(config).expanduser())) | values
     if preset := values.pop("preset", None):
         values = paper_preset(str(preset)) | values
-    return _completed(parse_settings(TrainSettings, values))
+    return values
 
 
 def _completed(given: TrainSettings) -> TrainSettings:

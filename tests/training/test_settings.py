@@ -1,0 +1,113 @@
+import csv
+import shlex
+
+import pytest
+
+from bench.cli.main import main
+from bench.errors import UsageError
+from bench.runs import Run
+from bench.training.methods import METHODS
+from bench.training.paper_presets import paper_presets
+from bench.training.settings import train_settings
+
+from .helpers import QUICK_FLAGS
+
+TOML = 'method = "trades"\nouter = "engm"\nnorm = "linf"\neps = "4/255"\nbatch_size = 64\n'
+
+
+def test_the_defaults_are_the_usual_recipe():
+    s = train_settings({"data": "cifar10", "outer": "engm"})
+    assert (s.method, s.arch, s.epochs, s.batch_size, s.alpha) == ("at", "preact-resnet18", 200, 128, 5)
+    assert (s.lr, s.momentum, s.weight_decay, s.schedule) == (0.1, 0.9, 5e-4, "step")
+    assert (s.norm, s.eps, s.step, s.steps) == ("l2", 128 / 255, 15 / 255, 10)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TOML.encode(),
+        TOML.replace("\n", "\r\n").encode("utf-8-sig"),
+        b'# mine\nMethod="TRADES"\nOUTER=\'Engm\'\nNorm="Linf"\nEps=0.01568627450980392\nBatch-Size="64"',
+    ],
+)
+def test_a_config_file_as_users_save_it(tmp_path, content):
+    (tmp_path / "run.toml").write_bytes(content)
+    s = train_settings({"config": tmp_path / "run.toml"})
+    assert (s.method, s.outer, s.norm, s.batch_size) == ("trades", "engm", "linf", 64)
+    assert (s.eps, s.step) == pytest.approx((4 / 255, 1 / 255))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("epoch = 3", "Did you mean epochs?"),
+        ('method = "trade"', "Did you mean trades?"),
+        ("eps = 8/255", "need quotes"),
+        ('norm = "inf"\neps = 8', "did you mean 8/255?"),
+        ("epochs = 2.5", "whole number"),
+        ("lr = 1\nLR = 2", "given twice"),
+        ("nft_blocks = 3", "must be even"),
+        ('preset = "ft/cnn-b/cifar"', "Did you mean ft/cnn-b/cifar10?"),
+    ],
+)
+def test_a_mistake_in_it_exits_with_one_line_and_leaves_no_folder(tmp_path, capsys, line, message):
+    (tmp_path / "run.toml").write_text(line)
+    assert main(["train", "--config", str(tmp_path / "run.toml"), "--out", str(tmp_path / "run")]) == 2
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert message in printed
+    assert not (tmp_path / "run").exists()
+
+
+def test_flags_win_over_the_file_and_the_file_over_a_preset(tmp_path):
+    (tmp_path / "run.toml").write_text('preset = "FT/CNN-B/CIFAR10"\nepochs = 7\nseed = 8')
+    s = train_settings({"config": tmp_path / "run.toml", "seed": 0})
+    assert (s.arch, s.epochs, s.seed) == ("cnn-b", 7, 0)
+
+
+def test_the_file_may_name_the_folder(tmp_path, monkeypatch, no_plots):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.toml").write_text('Out = "named"')
+    assert main(["train", "--config", "run.toml", *QUICK_FLAGS]) == 0
+    assert main(["train", "--config", "run.toml", *QUICK_FLAGS, "--out", "flag"]) == 0
+    assert len(Run(tmp_path / "named").history()) == len(Run(tmp_path / "flag").history()) == 2
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"method": method} for method in METHODS),
+        {"method": "awp", "awp_gamma": 0, "outer": "engm", "alpha": "inf", "norm": "linf", "eps": "4/255"},
+        {"method": "nft", "nft_labels": True, "optimizer": "adam", "lr": 0.1, "data": "my data.npz", "step": 0.2},
+        {"init": "a.pt", "ema": 0.99, "extra_data": "b.npz", "diagnostics": True, "weight_decay": 0},
+        {"preset": "nft/resnet18/cifar10-n10"},
+    ],
+)
+def test_the_recorded_command_and_settings_give_the_same_run(monkeypatch, given):
+    settings, parsed = train_settings(given), []
+
+    def record(out, progress, **flags):
+        parsed.append(train_settings(flags))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bench.training.loop.train", record)
+    main(shlex.split(settings.command())[1:])
+    assert parsed == [settings] == [train_settings(settings.identity())]
+
+
+@pytest.mark.parametrize(("method", "table"), [("ft", "friendly.csv"), ("nft", "neural-friendly.csv")])
+def test_every_published_row_is_a_preset(shared, method, table):
+    rows = list(csv.DictReader((shared / "published" / table).read_text().splitlines()))
+    assert len(rows) == sum(name.startswith(f"{method}/") for name in paper_presets()) == 24
+    for row in rows:
+        s = train_settings({"preset": f"{method}/{row['arch']}/{row['dataset']}"})
+        assert (s.method, s.arch, s.eps, s.ft_ratio) == (method, row["arch"], 0, float(row["ratio"]))
+        assert (s.data, s.label_noise) == (("cifar10", 0.1) if "n10" in row["dataset"] else (row["dataset"], 0))
+        recipe = (s.optimizer, s.lr, s.schedule, s.batch_size, s.epochs)
+        small = ("adam", float(row["classifier_rate"]), "constant", 32, 200)
+        assert recipe == (("sgd", 0.1, "cosine", 128, 250) if s.arch == "resnet18" else small)
+        if method == "ft":
+            found = {"first_steps": s.ft_steps, "input_rate": s.ft_rate, "confidence": s.ft_confidence}
+        else:
+            found = {"simplifier_rate": s.nft_rate, "eta_max": s.nft_eta / 2}
+            found |= {"filters": s.nft_filters, "blocks": s.nft_blocks} if row["filters"] else {}
+        assert found == {column: float(row[column]) for column in found}
