@@ -1,7 +1,12 @@
 """How the workers share this machine's GPUs and cores."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -14,9 +19,8 @@ class Layout:
         workers = min(jobs, len(self.seats))
         gpus = len(set(self.seats[:workers]))
         place = f"{gpus} GPUs" if gpus > 1 else "the CPU" if self.device == "cpu" else self.device
-        return f"{counted(workers, 'worker')} on {place}, with {counted(self.threads, 'thread')}" + " each" * (
-            workers > 1
-        )
+        each = " each" if workers > 1 else ""
+        return f"{counted(workers, 'worker')} on {place}, with {counted(self.threads, 'thread')}{each}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -29,14 +33,29 @@ def lay_out(device: str | None, workers: int) -> Layout:
     The threads do not depend on how many cells are left, so that a resumed sweep computes what an unbroken one does.
     """
     import torch
-    from joblib import cpu_count  # type: ignore[import-untyped, unused-ignore]
 
     from bench.devices import choose_device
 
-    chosen, cores = choose_device(device), cpu_count()  # unlike os.cpu_count, this knows a container's quota
-    gpus: list[str | None] = [None]
+    chosen, cores = choose_device(device), usable_cores()
+    gpus: Sequence[str | None] = [None]
     if chosen.type == "cuda" and ":" not in (device or ""):
-        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = [name.strip() for name in (visible.split(",") if visible else map(str, range(count)))][:count]  # type: ignore[assignment]
-    seats = gpus * min(workers, max(1, cores // len(gpus)))
+        gpus = _gpu_names(torch.cuda.device_count())
+    seats = [*gpus] * min(workers, max(1, cores // len(gpus)))
     return Layout(str(chosen), seats, max(1, min(cores, torch.get_num_threads()) // len(seats)))
+
+
+def usable_cores() -> int:
+    """os.cpu_count alone would give a container or a Slurm job all of its host's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+    return min(cores, math.ceil(quota / period))
+
+
+def _gpu_names(count: int) -> list[str]:
+    """As a worker's own CUDA_VISIBLE_DEVICES must spell them: it replaces ours, and does not index into it."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in visible.split(",")][:count]
+    return [str(number) for number in range(count)]

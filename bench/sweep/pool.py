@@ -25,7 +25,12 @@ class _Worker:
     def __init__(self, gpu: str | None, threads: int, events: Events) -> None:
         self.gpu, self.threads, self.bar = gpu, threads, ExitStack()
         self.advance: Callable[[int], None] = lambda amount: None
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)}
+        environment = {
+            "TORCHINDUCTOR_COMPILE_THREADS": str(threads),  # or each worker starts a compiler process per core
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OMP_NUM_THREADS": str(threads),
+        }
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "bench.sweep.worker"],
             stdin=subprocess.PIPE,
