@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+from bench import evaluate
+from bench.attacks import autoattack, pgd, signals
+from bench.attacks.graphs import GraphCache
+from bench.attacks.searcher import Searcher
+from bench.attacks.verify import Judge, full_precision
+from bench.models.registry import build_network
+from bench.progress import SILENT
+from bench.tuning import tune
+
+from .specimens import MASKS, breakable, convolutional, examples, fast, generator, linear, threat
+
+pytestmark = pytest.mark.cuda
+NORMS = pytest.mark.parametrize("norm", ["l2", "linf"])
+
+
+def on_cuda(model, count):
+    x, y = examples(model, count)
+    return model.cuda(), x.cuda(), y.cuda()
+
+
+def test_a_graph_follows_its_arguments_and_a_waiting_function_is_only_called():
+    def doubled(x):
+        return (2 * x,)
+
+    def waiting(x):
+        return (x * x.sum().item(),)
+
+    graphs = GraphCache()
+    for x in torch.rand(6, 4, device="cuda"):
+        assert torch.equal(graphs(doubled, x)[0], 2 * x)
+        assert torch.equal(graphs(waiting, x)[0], waiting(x)[0])
+    assert [key[0] for key in graphs._graphs] == [doubled]
+
+
+@NORMS
+def test_pgd_never_waits_for_the_device(norm):
+    model, x, y = on_cuda(convolutional(), 32)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        points = pgd.worst_iterate(Searcher(model), threat(norm), x, y, generator("cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (signals.margin(model(points), y) > signals.margin(model(x), y)).all()
+
+
+@NORMS
+@pytest.mark.parametrize("mask", [None, "softmax", "rounded input"])
+def test_the_replayed_fast_attack_is_exact_on_a_linear_model(norm, mask):
+    model, x, y = on_cuda(linear(10), 200)
+    network, ball = MASKS[mask](model) if mask else model, threat(norm)
+    found = fast(network, ball, x, y, Searcher(network, 256, graphs=True))
+    assert torch.equal(found.broken, breakable(model, ball, x, y))
+
+
+@NORMS
+def test_so_is_replayed_autoattack(norm):
+    model, x, y = on_cuda(linear(4), 40)
+    network, ball = autoattack.as_network(Searcher(model, 64, graphs=True)), threat(norm)
+    points, _ = autoattack.run_stage(network, ball, "apgd-t", x, y, 4, 0)
+    assert torch.equal(Judge(model).breaks(ball, points, x, y), breakable(model, ball, x, y))
+
+
+def test_the_judge_convolves_in_true_fp32():
+    layer, x = torch.nn.Conv2d(64, 64, 3).cuda(), torch.rand(16, 64, 16, 16, device="cuda")
+    found = Judge(layer).logits(x)
+    torch.testing.assert_close(found, layer.double()(x.double()).float(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_resnet_is_searched_in_16_bits(dtype):
+    model, x = build_network("preact-resnet18", (3, 32, 32), 10).cuda().eval(), torch.rand(8, 3, 32, 32).cuda()
+    searcher = tune(model, x, 0, dtype, SILENT).searcher
+    assert (searcher.network.dtype, searcher.channels_last, searcher.replays) == (dtype, True, True)
+    with full_precision(x.device):
+        torch.testing.assert_close(searcher.logits(x), model(x), atol=0.01, rtol=0)
+
+
+@NORMS
+def test_a_whole_evaluation_agrees_with_the_cpus(norm):
+    model = convolutional()
+    x, y = examples(model, 100)
+    given = {"norm": norm, "eps": threat(norm).eps}
+    expected = evaluate(model, x, y, suite="fast", plain=True, **given)
+    found = evaluate(model, x, y, suite="all", device="cuda", **given)
+    assert 10 < expected.accuracy["fast"] < 90
+    for stage in ("fast", "autoattack"):
+        assert found.accuracy[stage] == pytest.approx(expected.accuracy["fast"], abs=1)
+    assert not found.flags

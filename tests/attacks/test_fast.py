@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+
+from bench import evaluate_checkpoint
+from bench.attacks.searcher import Searcher
+from bench.attacks.verify import Judge
+
+from .specimens import MASKS, breakable, examples, fast, linear, threat
+
+NORMS = pytest.mark.parametrize("norm", ["l2", "linf"])
+
+
+@NORMS
+@pytest.mark.parametrize("classes", [2, 3, 10, 100])
+def test_it_is_exact_on_linear_models(norm, classes):
+    model, ball = linear(classes), threat(norm, scale=0.5)
+    x, y = examples(model, 200)
+    found = fast(model, ball, x, y)
+    assert torch.equal(found.broken, breakable(model, ball, x, y))
+    assert torch.equal(Judge(model).breaks(ball, found.points, x, y), found.broken)
+    assert torch.equal(found.points[~found.broken], x[~found.broken])
+
+
+def test_sound_gradients_cost_a_small_share_of_autoattacks_passes():
+    model = linear(10)
+    found = fast(model, threat("linf"), *examples(model, 400))
+    assert not found.widened
+    assert found.passes < 9700 * (~found.broken).sum() / 50
+
+
+@NORMS
+@pytest.mark.parametrize("mask", MASKS)
+def test_it_sees_through_masked_gradients(norm, mask):
+    model, ball = linear(10), threat(norm)
+    x, y = examples(model, 100)
+    found, expected = fast(MASKS[mask](model), ball, x, y), breakable(model, ball, x, y)
+    assert not (found.broken & ~expected).any()
+    if mask == "wrong gradients":  # only chance is left, which comes near the optimum and not to it
+        assert found.widened
+        assert found.broken.sum() >= 0.8 * expected.sum()
+    else:
+        assert torch.equal(found.broken, expected)
+
+
+def test_a_break_of_the_search_copy_alone_does_not_count():
+    model, ball = linear(10), threat("l2")
+    x, y = examples(model, 100)
+    found = fast(model, ball, x, y, Searcher(lambda x: model(x) + 0.05 * torch.arange(10)))
+    assert found.broken.any()
+    assert not (found.broken & ~breakable(model, ball, x, y)).any()
+
+
+def test_batches_come_in_a_few_shapes():
+    model, sizes = linear(10), set()
+
+    def counted(x):
+        sizes.add(len(x))
+        return model(x)
+
+    fast(model, threat("l2"), *examples(model, 300), Searcher(counted, 256))
+    assert 256 in sizes
+    assert all(size % 16 == 0 for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("weights", "arch", "given"),
+    [
+        ("resnet2b.pth", "resnet2b", {"normalize": "cifar10", "norm": "linf", "eps": "2/255"}),
+        ("cifar_cnn.pth", "cifar_cnn", {"normalize": ".491373,.482353,.446667/.247059,.243529,.261569"}),
+        ("small_bn_l2.pt", "small_bn", {"normalize": "none"}),
+    ],
+)
+def test_it_leaves_no_more_survivors_than_autoattack(shared, cifar10_npz, tmp_path, weights, arch, given):
+    folder = shared / "reference"
+    result = evaluate_checkpoint(
+        folder / weights, tmp_path, arch=f"{folder}/nets.py:{arch}", data=cifar10_npz, n=500, suite="fast", **given
+    )
+    theirs = json.loads((folder / "survivors.json").read_text())[weights.partition(".")[0]]["square"]
+    assert result.outcomes["fast"].count("1") <= len(theirs)

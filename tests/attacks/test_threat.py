@@ -1,0 +1,66 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from bench.attacks import signals
+from bench.attacks.errors import AttackError
+from bench.attacks.threat import Threat, unit
+from bench.attacks.verify import Judge
+
+from .specimens import generator
+
+NORMS = st.sampled_from(["l2", "linf"])
+
+
+@given(NORMS, st.floats(0, 3), st.floats(1e-8, 1e3), st.integers(0, 1000))
+def test_a_projection_is_legal_and_keeps_legal_points(norm, eps, spread, seed):
+    torch.manual_seed(seed)
+    threat, x = Threat(norm, eps, 0, 1), (1.4 * torch.rand(8, 3, 32, 32) - 0.2).clamp(0, 1)
+    point = threat.project(x + spread * torch.randn_like(x), x)
+    assert threat.contains(point, x).all()
+    torch.testing.assert_close(threat.project(point, x), point)
+
+
+@pytest.mark.parametrize(("norm", "order"), [("l2", 2), ("linf", torch.inf)])
+def test_starts_fill_the_ball(norm, order):
+    sizes = Threat(norm, 0.5, 0, 1).start(torch.empty(200, 30), generator()).norm(p=order, dim=1)
+    assert 0.49 < sizes.max() <= 0.5 + 1e-6
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_what_is_outside(norm):
+    x = torch.tensor([[0.5, 0.5], [0.5, 0.5], [0.0, 0.5], [0.5, 0.5]])
+    point = torch.tensor([[0.6, 0.5], [0.6001, 0.5], [-0.01, 0.5], [torch.nan, 0.5]])
+    assert Threat(norm, 0.1, 0, 1).contains(point, x).tolist() == [True, False, False, False]
+
+
+def test_a_direction_has_length_one_at_any_scale():
+    gradient = torch.randn(4, 50) * torch.tensor([[1e-30], [1.0], [1e30], [0.0]])
+    torch.testing.assert_close(unit(gradient).norm(dim=1), torch.tensor([1.0, 1.0, 1.0, 0.0]))
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_signals_point_along_the_gradients_of_their_losses(scale):
+    clean = scale * torch.randn(16, 7, dtype=torch.float64)
+    logits, y = (clean + 0.1 * torch.randn_like(clean)).requires_grad_(), clean.argmax(1)
+    divergence = F.kl_div(logits.log_softmax(1), clean.softmax(1), reduction="sum")
+    for loss, signal in [
+        (F.cross_entropy(logits, y), signals.cross_entropy(logits.float(), y)),
+        (divergence, signals.divergence(logits.float(), clean.float().softmax(1))),
+    ]:
+        (expected,) = torch.autograd.grad(loss, logits)
+        torch.testing.assert_close(unit(signal), unit(expected).float(), atol=2e-3, rtol=0)
+
+
+def test_the_judge_wants_a_legal_point_that_is_misclassified():
+    judge = Judge(lambda x: torch.cat([x, 1 - x], dim=1))
+    x, y = torch.full((4, 1), 0.55), torch.zeros(4, dtype=torch.int64)
+    points = torch.tensor([[0.46], [0.52], [0.3], [torch.nan]])
+    assert judge.breaks(Threat("linf", 0.1, 0, 1), points, x, y).tolist() == [True, False, False, False]
+
+
+def test_the_judge_refuses_undefined_logits():
+    with pytest.raises(AttackError, match="NaN"):
+        Judge(lambda x: x / 0 * 0).logits(torch.rand(2, 3))
