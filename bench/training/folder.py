@@ -16,6 +16,7 @@ from bench.models.checkpoint import Card, checkpoint_bytes
 from bench.runs import FORMAT, History, Run
 from bench.settings import flag, spelled
 from bench.training.averaging import Average
+from bench.training.objectives import code_digest
 from bench.training.settings import TrainSettings, train_settings
 
 
@@ -27,6 +28,7 @@ def run_config(settings: TrainSettings, data_digest: str, data_note: str, device
         "settings": settings.identity(),
         "command": settings.command(),
         "device": device,
+        "method_sha256": code_digest(settings.method),
         "data_sha256": data_digest,
         "data_note": data_note,
         # So that the run can be evaluated from any working directory.
@@ -53,6 +55,8 @@ def claim(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     ]
     if stored["data_sha256"] != config["data_sha256"] and not differences:
         differences = [f"its training data ({before['data']}) differs from the data given now"]
+    if stored.get("method_sha256") != config["method_sha256"] and not differences:
+        differences = [f"the code of {before['method']} has changed since"]
     if differences:
         raise UsageError(f"{run.folder} holds another run: {'; '.join(differences)}. Choose another --out.")
     return stored

@@ -13,10 +13,10 @@ import torch
 from bench.attacks.modes import eval_mode
 from bench.cluster import Cluster, joined
 from bench.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
-from bench.errors import UsageError
+from bench.errors import RunError, UsageError
 from bench.progress import SILENT, Progress
 from bench.runs import History, Run
-from bench.settings import radius_warning
+from bench.settings import flag, radius_warning
 from bench.training.averaging import Average
 from bench.training.curricula import Part
 from bench.training.feed import Feed
@@ -24,7 +24,7 @@ from bench.training.folder import best_epoch, claim, publish, run_config
 from bench.training.network import initial_model
 from bench.training.plots import plot_history, plot_simplified
 from bench.training.resume import load_state, save_state
-from bench.training.settings import TrainSettings, layered, train_settings
+from bench.training.settings import TrainSettings, layered, train_settings, unread_settings
 from bench.training.step import Stepper
 from bench.training.tally import Tally
 from bench.training.tensorboard import tensorboard_log
@@ -55,10 +55,19 @@ def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given
         progress = progress if cluster.leads else SILENT
         if warning := radius_warning(settings.norm, settings.eps):
             progress.note(warning)
+        if unread := ", ".join(map(flag, unread_settings(given))):
+            progress.note(f"Warning: this run ({settings.method}, {settings.outer}) has no use for {unread}.")
         log = tensorboard_log(run.folder) if settings.tensorboard else None
-        training = _Training(settings, run, device, cluster, progress)
-        stack.enter_context(cluster.owning(run.folder))
-        history = training.finish(log)
+        try:
+            training = _Training(settings, run, device, cluster, progress)
+            stack.enter_context(cluster.owning(run.folder))
+            history = training.finish(log)
+        except torch.OutOfMemoryError:
+            # Unlike evaluation, training cannot halve the batch: that would change what is learnt.
+            raise RunError(
+                f"{describe_device(device)} ran out of memory. Free some and run the same command again, "
+                f"or use a --batch-size below {settings.batch_size} in a new --out."
+            ) from None
     return Trained(run.folder, history, best_epoch(history) or len(history))
 
 
@@ -88,9 +97,10 @@ class _Training:
             return history
         history = load_state(run.state_path, self.parts) if run.state_path.exists() else []
         write_files = partial(publish, run, self.model.network, self.average, self.card, config, history)
-        self.progress.note(f"Training {settings.name()} on {len(self.feed.train):,} examples, on {self.device}.")
+        if len(history) < settings.epochs:
+            self.progress.note(f"Training {settings.name()} on {len(self.feed.train):,} examples, on {self.device}.")
         if history:
-            self.progress.note(f"Resuming: {len(history)} of {settings.epochs} epochs are done.")
+            self.progress.note(f"In {run.folder}, {len(history)} of {settings.epochs} epochs are done.")
             self.cluster.by_leader(write_files)
 
         plotted = time.monotonic()

@@ -1,9 +1,12 @@
 """What each method attacks, and the loss it gives each example."""
 
+import ast
+import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -77,6 +80,14 @@ def build_objective(settings: TrainSettings) -> Objective:
     return built_in.get(name) or Objective(_users_losses(name))
 
 
+def code_digest(method: str) -> str | None:
+    """Of the FILE.py that holds a user's method, without its comments and layout."""
+    location = method.rpartition(":")[0]
+    if not location.lower().endswith(".py"):
+        return None
+    return hashlib.sha256(ast.unparse(ast.parse(Path(location).expanduser().read_bytes())).encode()).hexdigest()
+
+
 def _users_losses(spec: str) -> Losses:
     function = load_callable(spec)
     expected = f"{spec} must take (model, x, x_adv, y) and return one loss per example"
@@ -90,6 +101,8 @@ def _users_losses(spec: str) -> Losses:
         if not isinstance(values, Tensor) or values.shape != y.shape:
             found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise UsageError(f'{expected}, shape {tuple(y.shape)}; it gave {found}. Use reduction="none".')
+        if torch.is_grad_enabled() and not values.requires_grad:
+            raise UsageError(f"The losses of {spec} have no gradient: compute them from model(…), without detaching.")
         return values
 
     return losses

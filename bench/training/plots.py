@@ -26,6 +26,8 @@ def plot_history(folder: Path, title: str, history: History, best_epoch: int | N
         line(accuracy, f"live_val_{name}", colour, f"{label}, not averaged", ":")
     if best_epoch:
         accuracy.axvline(best_epoch, color=OTHER, linestyle="--", linewidth=1, label=f"best (epoch {best_epoch})")
+    if simplified := [entry["epoch"] for entry in history if not entry["eligible"]]:
+        accuracy.axvspan(0.5, simplified[-1] + 0.5, color=OTHER, alpha=0.1, linewidth=0, label="inputs simplified")
     accuracy.set_title("validation accuracy (%)")
     accuracy.legend(frameon=False)
     line(loss, "loss", OTHER)
@@ -39,7 +41,11 @@ def plot_history(folder: Path, title: str, history: History, best_epoch: int | N
         line(norms, "norm_median", ROBUST, "median")
         band = [[entry[key] for entry in history] for key in ("norm_p10", "norm_p90")]
         norms.fill_between(epochs, *band, color=ROBUST, alpha=0.2, linewidth=0, label="10% to 90%")
-        norms.set(title="per-example gradient norm", ylim=(0, None))
+        norms.set_title("per-example gradient norm")
+        # Once most examples are learnt, the median is far below the 90% point.
+        norms.set_yscale("symlog", linthresh=1)
+        norms.yaxis.set_major_formatter("{x:g}")
+        norms.set_ylim(0, None)
         norms.legend(frameon=False)
         line(variance, "gradient_variance", OTHER)
         variance.set(title="variance of the weighted gradients", ylim=(0, None))

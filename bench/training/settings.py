@@ -31,6 +31,8 @@ _M, _T, _D, _O, _F, _R = "method", "threat", "data and network", "optimisation",
 
 
 def _method(value: Any) -> str:
+    if str(value).lower().endswith(".py"):
+        raise ValueError(f"Name the function too, as in {value}:my_loss.")
     return text(value) if ":" in str(value) else str(choice(*METHODS, vanilla="at", vanillaat="at")(value))
 
 
@@ -125,10 +127,27 @@ def layered(given: Mapping[str, Any]) -> dict[str, Any]:
     """Settings that are given win over a `config` file, and that over a `preset`."""
     values = {name: value for name, value in by_field_name(given).items() if value is not None}
     if config := values.pop("config", None):
-        values = by_field_name(read_toml(Path(config).expanduser())) | values
+        values = _config_file(Path(config).expanduser()) | values
     if preset := values.pop("preset", None):
         values = paper_preset(str(preset)) | values
     return values
+
+
+def _config_file(path: Path) -> dict[str, Any]:
+    table = by_field_name(read_toml(path))
+    if sections := [name for name, value in table.items() if isinstance(value, dict)]:
+        raise UsageError(
+            f"{path} has a section [{sections[0]}]. Training settings stand at the top level; "
+            "a file with [train] and [grid] is for bench sweep."
+        )
+    return table
+
+
+def unread_settings(given: Mapping[str, Any]) -> list[str]:
+    """Those that are given, but that this method and outer optimiser have no use for."""
+    parsed = parse_settings(TrainSettings, layered(given))
+    completed = asdict(_completed(parsed))
+    return [name for name, value in asdict(parsed).items() if value and completed[name] is None]
 
 
 def _completed(given: TrainSettings) -> TrainSettings:

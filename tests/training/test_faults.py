@@ -191,6 +191,29 @@ def test_a_users_network_edited_since_is_refused(tmp_path):
         train(tmp_path / "run", **QUICK, arch=f"{tmp_path}/net.py:net")
 
 
+def test_a_users_method_edited_since_is_refused_unless_only_its_comments_changed(tmp_path):
+    source = "def loss(model, x, x_adv, y): return model(x_adv).square().mean(1){}"
+    given = QUICK | {"method": f"{tmp_path}/mine.py:loss"}
+    histories = []
+    for ending in ("", "  # a remark"):
+        (tmp_path / "mine.py").write_text(source.format(ending))
+        histories.append(train(tmp_path / "run", **given).history)
+    assert histories[0] == histories[1]
+    (tmp_path / "mine.py").write_text(source.format(" / 2"))
+    with pytest.raises(UsageError, match=r"code of .*mine\.py:loss has changed"):
+        train(tmp_path / "run", **given)
+
+
+def test_running_out_of_device_memory_is_one_message_and_the_run_goes_on_later(tmp_path, monkeypatch):
+    def exhaust(stepper):
+        raise torch.OutOfMemoryError
+
+    interrupt(monkeypatch, 4, exhaust)
+    with pytest.raises(RunError, match=r"ran out of memory.*--batch-size below 32"):
+        train(tmp_path, **QUICK)
+    assert len(train(tmp_path, **QUICK).history) == 2
+
+
 def test_someone_elses_files_and_a_held_lock_are_respected(tmp_path):
     (tmp_path / "best.safetensors").write_text("theirs")
     with pytest.raises(UsageError, match=r"already holds best\.safetensors"):

@@ -91,7 +91,7 @@ def logit_pairing(model, x, x_adv, y):
 
 
 def test_the_method_in_the_docs_runs_under_engm_and_awp(tmp_path, monkeypatch, no_plots):
-    page = (Path(__file__).parents[2] / "docs/methods.md").read_text(encoding="utf-8").partition("## Your own")[2]
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8").partition("## Your own")[2]
     code, command = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "sh"))
     (tmp_path / "pairing.py").write_text(code, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -114,6 +114,7 @@ def test_the_method_in_the_docs_runs_under_engm_and_awp(tmp_path, monkeypatch, n
     [
         ("def loss(model, x, y): pass", r"must take \(model, x, x_adv, y\)"),
         ("def loss(model, x, x_adv, y): return model(x).mean()", r'gave shape \(\). Use reduction="none"'),
+        ("def loss(model, x, x_adv, y): return model(x).sum(1).detach()", "have no gradient"),
     ],
 )
 def test_a_users_method_of_the_wrong_form_is_explained(tmp_path, source, message):

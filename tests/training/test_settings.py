@@ -4,7 +4,6 @@ import shlex
 import pytest
 
 from bench.cli.main import main
-from bench.errors import UsageError
 from bench.runs import Run
 from bench.training.methods import METHODS
 from bench.training.paper_presets import paper_presets
@@ -46,6 +45,8 @@ def test_a_config_file_as_users_save_it(tmp_path, content):
         ('norm = "inf"\neps = 8', "did you mean 8/255?"),
         ("epochs = 2.5", "whole number"),
         ("lr = 1\nLR = 2", "given twice"),
+        ("[train]\nepochs = 3", "stand at the top level"),
+        ('method = "mine.py"', "as in mine.py:my_loss"),
         ("nft_blocks = 3", "must be even"),
         ('preset = "ft/cnn-b/cifar"', "Did you mean ft/cnn-b/cifar10?"),
     ],
@@ -62,6 +63,19 @@ def test_flags_win_over_the_file_and_the_file_over_a_preset(tmp_path):
     (tmp_path / "run.toml").write_text('preset = "FT/CNN-B/CIFAR10"\nepochs = 7\nseed = 8')
     s = train_settings({"config": tmp_path / "run.toml", "seed": 0})
     assert (s.arch, s.epochs, s.seed) == ("cnn-b", 7, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--alpha", "2", "--kl-weight", "3"], "no use for --alpha, --kl-weight."),
+        (["--alpha", "2", "--outer", "engm", "--ema", "0", "--awp-gamma", "0"], None),
+    ],
+)
+def test_a_flag_that_would_change_nothing_draws_a_warning(tmp_path, capsys, no_plots, flags, warning):
+    assert main(["train", "--train-size", "80", "--epochs", "1", *flags, "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().err
+    assert warning in printed if warning else "Warning" not in printed
 
 
 def test_the_file_may_name_the_folder(tmp_path, monkeypatch, no_plots):
