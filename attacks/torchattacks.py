@@ -3,11 +3,15 @@
 import ast
 import difflib
 import inspect
+import random
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,14 +35,28 @@ class NamedAttack:
         if "eps" in accepted and "steps" in accepted:
             known["alpha"] = threat.step
         options = {name: value for name, value in known.items() if name in accepted} | self.options
-        torch.manual_seed(seed)
         try:
-            points: Tensor = self.kind(_AsModule(network, x.device), **options)(x.clone(), y)
+            with _seeded(seed):
+                points: Tensor = self.kind(_AsModule(network, x.device), **options)(x.clone(), y)
         except torch.OutOfMemoryError:
             raise
-        except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+        except (TypeError, ValueError, LookupError, ArithmeticError, NameError, RuntimeError, AssertionError) as error:
             raise AttackError(f"{self.name} failed on this model and data: {error}") from error
         return points.detach().to(x)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Some attacks draw from NumPy's or Python's global generator, which the caller must find as it was."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 class _AsModule(nn.Module):

@@ -23,7 +23,7 @@ def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure
 def image_sheet(path: Path, title: str, rows: dict[str, tuple[Tensor, list[str]]]) -> None:
     """One row of captioned images, in [0, 1], under each label."""
     count = max(len(images) for images, _ in rows.values())
-    figure, axes = panels(len(rows), max(count, 4), 1.25, 1.5)
+    figure, axes = panels(len(rows), max(count, 4), 1.3, 1.6)
     for panel in axes.flat:
         panel.set(xticks=[], yticks=[], frame_on=False)
     for row, (label, (images, captions)) in zip(axes, rows.items(), strict=True):

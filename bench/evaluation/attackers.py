@@ -59,7 +59,8 @@ class Attackers:
         counts = {"autoattack": min(count, settings.autoattack_n or count)}
         passes = sum(_PASSES[name] * counts.get(name, count) for name in SUITES[settings.suite])
         dtype = evaluation_dtype(self._sample.device)
-        return tune(model, self._sample, passes, dtype, self._progress, most_rows=self.judge.rows).searcher
+        rows = self.judge.rows
+        return tune(model, self._sample[:rows], passes, dtype, self._progress, most_rows=rows).searcher
 
     def shrink(self) -> None:
         self.judge.rows = max(1, self.judge.rows // 2)
@@ -71,7 +72,7 @@ class Attackers:
             points = worst_iterate(self.searcher, threat, x, y, torch.Generator(x.device).manual_seed(seed))
             return Attempt(self.judge.breaks(threat, points, x, y), points)
 
-        return Attacker(8 * self.rows, attack)
+        return Attacker(self._settings.batch_size or 8 * self.rows, attack)
 
     def fast(self) -> Attacker:
         def attack(x: Tensor, y: Tensor, seed: int) -> Attempt:
@@ -99,8 +100,9 @@ class Attackers:
         disputed = ~broken & ((points != x).flatten(1).any(1) | (network(x).argmax(1) != y))
         if disputed.any():
             x, y = x[disputed], y[disputed]
+            unmodified = autoattack.as_network(untuned(subject.model, self.judge.rows).searcher)
             with full_precision(x.device):
-                points[disputed], _ = run(lambda x: subject.model(x.clone()), x=x, y=y)
+                points[disputed], _ = run(unmodified, x=x, y=y)
             broken[disputed] = self.judge.breaks(threat, points[disputed], x, y)
         return Attempt(broken, points, {"warnings": warnings})
 
@@ -109,6 +111,7 @@ class Attackers:
 
         def attack(x: Tensor, y: Tensor, seed: int) -> Attempt:
             points = named.run(lambda x: subject.model(x.clone()), threat, x, y, subject.outputs, seed % 2**31)
-            return Attempt(self.judge.breaks(threat, points, x, y), points)
+            outside = int((~threat.contains(points, x)).sum())
+            return Attempt(self.judge.breaks(threat, points, x, y), points, {"outside": outside})
 
         return Attacker(self.rows, attack)

@@ -2,7 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -12,10 +13,25 @@ from bench.cluster import Cluster
 from bench.devices import derived_seed
 from bench.errors import RunError
 from bench.evaluation.journal import Entry, Journal
+from bench.probing import out_of_memory
 from bench.progress import Progress
 
 _T = TypeVar("_T")
 _MOST_HALVINGS = 16
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """For what smaller batches cannot cure: the model, the data or a single example does not fit."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
+        raise RunError(
+            "The device runs out of memory, and a smaller batch does not help. Free some, or pass --device cpu; "
+            "finished batches are kept."
+        ) from error
 
 
 class Batches:
@@ -37,7 +53,7 @@ class Batches:
     ) -> list[Entry]:
         """Entries that cover each of `indices` once. `work(batch, seed)` is timed; `prepare` comes before it."""
         stored = self._cluster.by_leader(lambda: self._journal.read(stage))
-        entries = [entry for entry in stored if torch.isin(entry.indices, indices).all()]
+        entries = _reusable(stored, indices)
         done = torch.cat([indices[:0], *(entry.indices for entry in entries)])
         if entries and not self.resumed:
             self._progress.note("Reusing the batches that an earlier evaluation finished.")
@@ -66,14 +82,21 @@ class Batches:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self._halvings == _MOST_HALVINGS:
-                    raise RunError(
-                        "The device runs out of memory even on one example. Free some, or pass --device cpu; "
-                        "the same command then continues."
-                    ) from None
+            except RuntimeError as error:
+                if not out_of_memory(error) or self._halvings == _MOST_HALVINGS:
+                    raise
             self._halvings += 1
             self._shrink()
             gc.collect()
             torch.cuda.empty_cache()
             self._progress.note("Out of memory: going on with half the batch.")
+
+
+def _reusable(stored: list[Entry], indices: Tensor) -> list[Entry]:
+    """Evaluations with different --autoattack-n leave batches that overlap, or that reach beyond `indices`."""
+    wanted, entries = set(indices.tolist()), []
+    for entry in stored:
+        if wanted.issuperset(theirs := entry.indices.tolist()):
+            wanted.difference_update(theirs)
+            entries.append(entry)
+    return entries

@@ -7,16 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench.attacks.torchattacks import named_attack
 from bench.cluster import Cluster, joined
 from bench.devices import choose_device, describe_device, own_random_state
 from bench.errors import UsageError
 from bench.evaluation.adversarial import check_room, save_adversarial
+from bench.evaluation.batches import explaining_memory
 from bench.evaluation.journal import journal_for, short_hash
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.opening import Opened, open_subject
 from bench.evaluation.pictures import plot_curve, plot_examples
-from bench.evaluation.settings import EvalSettings
+from bench.evaluation.settings import NORM_SYMBOLS, EvalSettings
 from bench.evaluation.subject import Subject
 from bench.files import write_json
 from bench.leaderboards.record import Result, TrainingInfo
@@ -38,9 +41,11 @@ def evaluate_checkpoint(
         named_attack(spec)
     run = _finished_run(Path(source).expanduser())
     device = choose_device(settings.device)
-    with ExitStack() as stack:
+    with explaining_memory(), ExitStack() as stack:
         cluster = stack.enter_context(joined(device))
         stack.enter_context(own_random_state(device))
+        stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
+        stack.enter_context(torch.autocast(device.type, enabled=False))
         progress = progress if cluster.leads else SILENT
         opened = open_subject(str(run.checkpoint("best") if run else source), settings, device, progress)
         subject = opened.subject
@@ -49,7 +54,7 @@ def evaluate_checkpoint(
         stack.enter_context(cluster.owning(folder))
         progress.note(
             f"Evaluating {source} on {len(subject.examples):,} examples of {subject.about_data.name}, "
-            f"{subject.threat.norm} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
+            f"{NORM_SYMBOLS[subject.threat.norm]} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
         )
 
         journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
@@ -95,8 +100,7 @@ def _pgd20(subject: Subject, settings: EvalSettings, folder: Path, cluster: Clus
     progress.note("The last checkpoint, for Overfit:")
     settings = replace(settings, suite="pgd", save_adversarial=None)
     journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
-    kept = Measurement(subject, settings, journal, cluster, progress).pgd20()
-    return 100 * int(kept.sum()) / len(kept)
+    return Measurement(subject, settings, journal, cluster, progress).pgd20_accuracy()
 
 
 def _training(run: Run, opened: Opened, best_pgd20: float, last_pgd20: float) -> TrainingInfo:

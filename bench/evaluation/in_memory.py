@@ -15,10 +15,11 @@ from bench.data.loading import split_from_arrays
 from bench.data.split import Dataset
 from bench.devices import choose_device, own_random_state
 from bench.errors import UsageError
+from bench.evaluation.batches import explaining_memory
 from bench.evaluation.journal import Journal
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.settings import EvalSettings
-from bench.evaluation.subject import Subject, chosen_examples, chosen_threat, describe_model
+from bench.evaluation.subject import Subject, chosen_examples, chosen_threat, describe_model, first_inputs
 from bench.leaderboards.record import Result
 from bench.models.normalization import NONE, Normalized, parse_normalization
 from bench.probing import class_count
@@ -44,9 +45,12 @@ def evaluate(
     device = choose_device(settings.device or str(tensors[0].device if tensors else getattr(x, "device", "cpu")))
     name = name or type(model).__name__
     with (
+        explaining_memory(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        own_random_state(device),
+        torch.autocast(device.type, enabled=False),
+        # Seeding reaches every GPU's generator, even for a model on the CPU.
+        own_random_state(torch.device("cuda") if torch.cuda.is_initialized() else device),
         _borrowed(model, device) as network,
     ):
         split = split_from_arrays(x, y)
@@ -55,7 +59,7 @@ def evaluate(
         normalization = parse_normalization(settings.normalize) if settings.normalize else NONE
         normalization.check_fits(examples.shape)
         normalized = Normalized(network, normalization).to(device)
-        outputs = class_count(normalized, examples.inputs(torch.arange(min(2, len(examples)))), dataset.classes)
+        outputs = class_count(normalized, first_inputs(examples, settings), dataset.classes)
         about_model = describe_model(network, "in memory", type(model).__name__, str(normalization))
         subject = Subject(normalized, about_model, examples, about_data, outputs, chosen_threat(settings, {}, progress))
         keywords = "".join(f", {key}={value!r}" for key, value in given.items())
@@ -67,10 +71,14 @@ def evaluate(
 def _borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model frozen and in eval mode; a copy, if it must move or become fp32."""
     tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
-    if any(t.dtype != torch.float32 or t.device.type != device.type or t.is_inference() for t in tensors):
+    if any(t.dtype != torch.float32 or t.device != device or t.is_inference() for t in tensors):
         model = copy.deepcopy(model).float().to(device)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    buffers = [
+        (layer, name, buffer, buffer.clone())
+        for layer in model.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+    ]
     try:
         model.requires_grad_(False)
         with eval_mode(model):
@@ -78,5 +86,6 @@ def _borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_()
-        for buffer, saved in buffers:
+        for layer, name, buffer, saved in buffers:  # a layer may edit a buffer or replace it, even in eval mode
             buffer.data.copy_(saved)
+            setattr(layer, name, buffer)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench import __version__
 from bench.attacks import autoattack, checks
-from bench.attacks.torchattacks import named_attack
+from bench.attacks.torchattacks import NamedAttack, named_attack
 from bench.cluster import Cluster
 from bench.devices import describe_device
 from bench.evaluation.attackers import Attacker, Attackers
@@ -41,8 +41,8 @@ class Measurement:
         self._correct = self.predictions == subject.examples.labels
         self._standing = self._correct.clone()
 
-    def pgd20(self) -> Tensor:
-        return self._survivors("pgd20", self._attackers.pgd(self.subject.threat), self._correct)[0]
+    def pgd20_accuracy(self) -> float:
+        return _percent(self._pgd20())
 
     def result(self, name: str, command: str) -> Result:
         subject, settings, threat = self.subject, self._settings, self.subject.threat
@@ -50,17 +50,17 @@ class Measurement:
         if "autoattack" in suite and threat.eps:
             autoattack.image_shape(subject.examples.shape, threat.norm)  # refuses now rather than hours from now
         self._check()
-        kept = {"clean": self._correct, "pgd20": self.pgd20()}
+        kept = {"clean": self._correct, "pgd20": self._pgd20()}
         if settings.steps not in (None, threat.steps):
             stage = f"pgd{settings.steps}"
             longer = self._attackers.pgd(replace(threat, steps=settings.steps or 0))
-            kept[stage], _ = self._survivors(stage, longer, self._correct)
+            kept[stage], _ = self._attack(stage, longer, self._correct)
         if "fast" in suite:
             kept["fast"] = self._fast()
+        for attack in named:  # before AutoAttack, so that a bad parameter shows early
+            kept[attack.name] = self._named(attack)
         if "autoattack" in suite:
             kept |= self._autoattack()
-        for attack in named:
-            kept[attack.name], _ = self._survivors(attack.name, self._attackers.named(attack), self._correct)
         curve = self._curve(kept["pgd20"]) if settings.curve and threat.eps else []
         kept["best_known"] = self._standing
 
@@ -117,6 +117,14 @@ class Measurement:
             _ = self._attackers.searcher
             self._seconds["tuning"] = time.perf_counter() - began
 
+    def _attack(self, stage: str, attacker: Attacker, attacked: Tensor) -> tuple[Tensor, list[Entry]]:
+        """A stage that the result lists."""
+        kept, entries = self._survivors(stage, attacker, attacked)
+        self._seconds[stage] = _total(entries, "seconds")
+        if entries:
+            self._progress.note(f"{stage}: {_percent(kept):.2f}% ({self._seconds[stage]:.1f} s)")
+        return kept, entries
+
     def _survivors(
         self, stage: str, attacker: Attacker, attacked: Tensor, *, within_threat: bool = True
     ) -> tuple[Tensor, list[Entry]]:
@@ -126,28 +134,36 @@ class Measurement:
             attempt = attacker.attack(*self.subject.batch(indices), seed)
             broken = attempt.broken.cpu()
             rows = broken.nonzero()[:, 0]
-            if not self._settings.save_adversarial:
+            if not within_threat:
+                rows = rows[:0]
+            elif not self._settings.save_adversarial:
                 rows = rows[indices[rows] < PICTURED_AMONG][:PICTURED]
             return Entry(indices, broken, indices[rows], attempt.points[rows].cpu(), attempt.notes)
 
         kept = attacked.clone()
         indices = attacked.nonzero()[:, 0]
         entries = self._batches.run(stage, indices, attacker.batch, work, self._tune) if self.subject.threat.eps else []
-        self._seconds[stage] = _total(entries, "seconds")
         for entry in entries:
             kept[entry.indices[entry.values]] = False
             if within_threat:
                 self._standing[entry.indices[entry.values]] = False
                 for example, point in zip(entry.pictured.tolist(), entry.points, strict=True):
                     self.breaks.setdefault(example, point)
-        if within_threat and entries:
-            self._progress.note(f"{stage}: {100 * kept.float().mean():.2f}% ({self._seconds[stage]:.1f} s)")
         return kept, entries
 
+    def _pgd20(self) -> Tensor:
+        return self._attack("pgd20", self._attackers.pgd(self.subject.threat), self._correct)[0]
+
     def _fast(self) -> Tensor:
-        kept, entries = self._survivors("fast", self._attackers.fast(), self._correct)
+        kept, entries = self._attack("fast", self._attackers.fast(), self._correct)
         if _total(entries, "widened"):
             self._progress.note("This model's gradients mislead, so the fast attack searched longer and without them.")
+        return kept
+
+    def _named(self, attack: NamedAttack) -> Tensor:
+        kept, entries = self._attack(attack.name, self._attackers.named(attack), self._correct)
+        if outside := int(_total(entries, "outside")):
+            self._progress.note(f"{attack.name} left the ball on {outside:,} examples; those points do not count.")
         return kept
 
     def _autoattack(self) -> dict[str, Tensor]:
@@ -155,7 +171,7 @@ class Measurement:
         kept = self._correct[: self._settings.autoattack_n]
         for stage in autoattack.stages(self.subject.outputs):
             before, name = kept, f"autoattack/{stage}"
-            kept, entries = self._survivors(name, self._attackers.autoattack(stage), before)
+            kept, entries = self._attack(name, self._attackers.autoattack(stage), before)
             by_stage[name] = kept
             warnings.update(warning for entry in entries for warning in entry.notes["warnings"])
         self._doubts |= checks.check_square(int((before & ~kept).sum()), len(kept))
@@ -167,18 +183,22 @@ class Measurement:
     def _curve(self, pgd20: Tensor) -> list[list[float]]:
         """PGD-20 at each radius, on the survivors of the one before."""
         threat, kept = self.subject.threat, self._correct
-        curve = [[0.0, 100 * int(kept.sum()) / len(kept)]]
+        curve, self._seconds["curve"] = [[0.0, _percent(kept)]], 0.0
         for factor in _CURVE:
             wider = replace(threat, eps=factor * threat.eps, step=factor * threat.step)
             if factor == 1:
                 kept = kept & pgd20
             else:
-                kept, _ = self._survivors(
-                    f"pgd20 at {factor}ε", self._attackers.pgd(wider), kept, within_threat=factor < 1
-                )
-            curve.append([wider.eps, 100 * int(kept.sum()) / len(kept)])
+                stage, attacker = f"curve at {factor}ε", self._attackers.pgd(wider)
+                kept, entries = self._survivors(stage, attacker, kept, within_threat=factor < 1)
+                self._seconds["curve"] += _total(entries, "seconds")
+            curve.append([wider.eps, _percent(kept)])
         return curve
 
 
+def _percent(kept: Tensor) -> float:
+    return 100 * int(kept.sum()) / len(kept)
+
+
 def _total(entries: list[Entry], note: str) -> float:
-    return float(sum(entry.notes[note] for entry in entries))
+    return float(sum(entry.notes.get(note, 0) for entry in entries))

@@ -11,7 +11,7 @@ from bench.data.loading import load_dataset
 from bench.data.split import ArraySplit, Dataset
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
-from bench.evaluation.subject import Subject, chosen_examples, chosen_threat, describe_model
+from bench.evaluation.subject import Subject, chosen_examples, chosen_threat, describe_model, first_inputs
 from bench.models.model_source import ImageFormat
 from bench.models.normalization import Normalization, Normalized, parse_normalization
 from bench.models.normalization_choice import choose_normalization
@@ -48,12 +48,16 @@ def open_subject(path: str, settings: EvalSettings, device: torch.device, progre
     for notice in source.notices:
         progress.note(notice)
     network.to(device).requires_grad_(False)
-    sample = examples.inputs(torch.arange(min(2, len(examples))))
+    sample = first_inputs(examples, settings)
     shaped = _taking(network, sample, source, dataset)
-    normalization = normalization or source.normalization or _found_normalization(shaped, dataset, device, progress)
+    assert dataset.test is not None
+    outputs = class_count(shaped, sample, int(dataset.test.labels.max()) + 1)
+    normalization = normalization or source.normalization
+    if normalization is None:
+        tried = _InParts(shaped, settings.batch_size) if settings.batch_size else shaped
+        normalization = _found_normalization(tried, dataset, device, progress)
     normalization.check_fits(examples.shape)
     model = Normalized(shaped, normalization).to(device).eval()
-    outputs = class_count(model, sample, int(examples.labels.max()) + 1)
     if outputs > dataset.classes:
         progress.note(f"The model has {outputs} outputs and the data {dataset.classes} classes; label k is output k.")
     about_model = describe_model(network, path, arch, str(normalization))
@@ -88,6 +92,15 @@ class _Reshaping(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.permute(0, 2, 3, 1) if self.channels_last else x).reshape(-1, *self.shape)
+
+
+class _InParts(nn.Module):
+    def __init__(self, network: nn.Module, rows: int) -> None:
+        super().__init__()
+        self.network, self.rows = network, rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.network(part) for part in x.split(self.rows)])
 
 
 def _taking(network: nn.Module, sample: Tensor, source: ModelSource, dataset: Dataset) -> nn.Module:

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from bench.attacks.verify import Judge
 from bench.evaluation.measurement import PICTURED, Measurement
+from bench.evaluation.settings import NORM_SYMBOLS
 from bench.figures import OTHER, ROBUST, image_sheet, panels, save_figure, stretched
 from bench.leaderboards.record import Result
 from bench.settings import spelled
@@ -16,24 +18,49 @@ def plot_examples(path: Path, result: Result, measurement: Measurement) -> None:
     subject, shown = measurement.subject, sorted(measurement.breaks)[:PICTURED]
     if not shown or len(subject.examples.shape) != 3:
         return
-    x, y = subject.batch(torch.tensor(shown))
+    x, _ = subject.batch(torch.tensor(shown))
     points = torch.stack([measurement.breaks[example] for example in shown]).to(x.device)
-    predicted = Judge(subject.model, 1).logits(points).argmax(1)
-    sizes = torch.linalg.vector_norm((points - x).flatten(1), 2 if result.threat.norm == "l2" else torch.inf, dim=1)
+    judge, norm = Judge(subject.model, 1), NORM_SYMBOLS[result.threat.norm]
+    change = (points - x).flatten(1)
+    sizes = torch.linalg.vector_norm(change, 2 if result.threat.norm == "l2" else torch.inf, dim=1).tolist()
+    factors = (0.5 / change.abs().amax(1)).tolist()
+    clean = [f"example {example}\n{said}" for example, said in zip(shown, _predictions(judge, x), strict=True)]
+    changes = [
+        f"{_radius(size, result)}, ×{factor:.{0 if factor >= 10 else 1}f}"
+        for size, factor in zip(sizes, factors, strict=True)
+    ]
     rows = {
-        "clean": (x, [f"#{example}: class {label}" for example, label in zip(shown, y.tolist(), strict=True)]),
-        "change, magnified": (stretched(points - x), [f"size {size:.3g}" for size in sizes.tolist()]),
-        "adversarial": (points, [f"predicted {label}" for label in predicted.tolist()]),
+        "clean": (x, clean),
+        "change, magnified": (stretched(points - x), changes),
+        "adversarial": (points, _predictions(judge, points)),
     }
-    image_sheet(path, f"{result.name}: the first breaks at {result.threat.norm} ε = {spelled(result.threat.eps)}", rows)
+    image_sheet(path, f"{result.name}: the first breaks at {norm} ε = {spelled(result.threat.eps)}", rows)
 
 
 def plot_curve(path: Path, result: Result) -> None:
-    figure, ((panel,),) = panels(1, 1, 6, 4)
+    figure, ((panel,),) = panels(1, 1, 7, 4.2)
     radii, accuracies = zip(*result.curve, strict=True)
-    panel.plot([255 * eps for eps in radii], accuracies, "o-", color=ROBUST, label="PGD-20", clip_on=False)
-    best = [255 * result.threat.eps], [result.accuracy["best_known"]]
-    panel.plot(*best, "x", color=OTHER, markersize=9, label=f"best known at ε = {spelled(result.threat.eps)}")
-    panel.set(xlabel=f"{result.threat.norm} radius ε × 255", ylabel="accuracy (%)", xlim=(0, None), ylim=(0, 100))
+    eps, best = result.threat.eps, result.accuracy["best_known"]
+    panel.axvline(eps, color=OTHER, linestyle=":", linewidth=1)
+    panel.plot(radii, accuracies, "o-", color=ROBUST, label="PGD-20", clip_on=False)
+    for radius, accuracy in result.curve:
+        panel.annotate(f"{accuracy:.1f}", (radius, accuracy), (4, 6), textcoords="offset points", color=ROBUST, size=9)
+    panel.plot(eps, best, "x", color=OTHER, ms=9, clip_on=False, label=f"best known at ε = {spelled(eps)}: {best:.1f}")
+    ticks = [half * eps / 2 for half in range(round(2 * radii[-1] / eps) + 1)]
+    panel.set_xticks(ticks, [_radius(tick, result) for tick in ticks])
+    norm = NORM_SYMBOLS[result.threat.norm]
+    panel.set(xlabel=f"{norm} radius ε", ylabel="accuracy (%)", xlim=(0, 1.06 * radii[-1]), ylim=(0, 104))
     panel.legend(frameon=False)
+    if result.flags:
+        panel.set_title(f"Flagged: {', '.join(flag.code for flag in result.flags)}", color="red", size=9, wrap=True)
     save_figure(path, figure, f"{result.name} on {result.examples:,} examples of {result.data.name}")
+
+
+def _predictions(judge: Judge, x: Tensor) -> list[str]:
+    confidence, predicted = judge.logits(x).softmax(1).max(1)
+    return [f"class {k} ({p:.0%})" for k, p in zip(predicted.tolist(), confidence.tolist(), strict=True)]
+
+
+def _radius(size: float, result: Result) -> str:
+    """In 255ths if that is how ε is written."""
+    return f"{255 * size:.3g}/255" if size and "/" in spelled(result.threat.eps) else f"{size:.3g}"

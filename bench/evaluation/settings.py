@@ -12,6 +12,7 @@ SUITES = {
     "standard": ("pgd20", "autoattack"),
     "all": ("pgd20", "fast", "autoattack"),
 }
+NORM_SYMBOLS = {"l2": "ℓ2", "linf": "ℓ∞"}
 _M, _D, _T, _A, _R = "model", "data", "threat", "attacks", "output and running"
 
 

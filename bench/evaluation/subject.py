@@ -52,6 +52,11 @@ def chosen_examples(
     return examples.to(device), DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note)
 
 
+def first_inputs(examples: Split, settings: EvalSettings) -> Tensor:
+    """Enough to try a model on."""
+    return examples.inputs(torch.arange(min(2, len(examples), settings.batch_size or 2)))
+
+
 def chosen_threat(settings: EvalSettings, usual: dict[str, Any], progress: Progress) -> Threat:
     """`usual` is what is known of the model's own norm, ε and step. Each holds until a flag departs from it."""
     norm = settings.norm or usual.get("norm") or "l2"
