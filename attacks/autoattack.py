@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .errors import AttackError
 from .searcher import Network, Searcher, Tensors
+from .shortcuts import shortcuts
 from .threat import Threat, peak
 
 _STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
@@ -58,7 +59,7 @@ def run_stage(
     attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
     checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # or one dynamic model would taint every later one
     images = x.reshape(len(x), *image_shape(tuple(x.shape[1:]), threat.norm)).contiguous()
-    with _contained(x.device) as warnings:
+    with _contained(x.device) as warnings, shortcuts(attack, x.device):
         points, _ = attack.run_standard_evaluation(images, y, batch_size=len(x))
     return points.detach().reshape(x.shape), sorted(warnings)
 

@@ -7,20 +7,27 @@ from pyautoattack import AutoAttack
 from bench.attacks import autoattack
 from bench.attacks.errors import AttackError
 from bench.attacks.searcher import Searcher
+from bench.attacks.shortcuts import stable_argsort
 from bench.attacks.verify import Judge
 
 from .specimens import breakable, convolutional, examples, linear, threat
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])
-def test_a_stage_is_the_authors_own(norm):
-    model, ball = convolutional(), threat(norm, scale=2)
-    x, y = examples(model, 32)
+@pytest.mark.parametrize("stage", ["apgd-ce", "fab-t", "square"])
+def test_a_stage_is_the_authors_own_bit_for_bit(norm, stage):
+    model, ball = convolutional(), threat(norm, scale=12)
+    x, y = examples(model, 16)
     theirs = AutoAttack(model, norm=norm.capitalize(), eps=ball.eps, seed=3)
-    theirs.attacks_to_run = ["apgd-ce"]
-    expected, _ = theirs.run_standard_evaluation(x, y, batch_size=32)
-    assert torch.equal(autoattack.run_stage(model, ball, "apgd-ce", x, y, 10, 3)[0], expected)
+    theirs.attacks_to_run = [stage]
+    expected, _ = theirs.run_standard_evaluation(x, y, batch_size=16)
+    assert torch.equal(autoattack.run_stage(model, ball, stage, x, y, 10, 3)[0], expected)
     assert not torch.equal(expected, x)
+
+
+def test_the_quick_sort_is_torchs_even_on_ties():
+    rows = torch.cat([torch.randn(4, 300).round(decimals=1), torch.tensor([[0.0, -0.0, 1e12, -1e-40]] * 4)], dim=1)
+    assert torch.equal(stable_argsort(rows), rows.argsort(dim=1, stable=True))
 
 
 @pytest.mark.parametrize(("norm", "stage", "classes"), [("l2", "apgd-t", 4), ("linf", "fab-t", 3)])

@@ -1,0 +1,51 @@
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LINKED = ("attacks", "models", "leaderboards")
+
+
+def imports(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        depth = len(path.relative_to(ROOT / folder).parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level > depth:
+                yield "bench"
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("attacks", ("bench", *LINKED)),
+        ("models", ("bench", *LINKED)),
+        ("leaderboards", ("bench", "torch", *LINKED)),
+        ("bench/evaluation", ("bench.training", "bench.cli")),
+        ("bench/training", ("bench.evaluation", "bench.cli")),
+        ("bench/data", ("bench.training", "bench.evaluation", "bench.cli")),
+    ],
+)
+def test_imports_go_one_way(folder, forbidden):
+    names = set(imports(folder))
+    assert names
+    assert not [name for name in names if name.startswith(forbidden)]
+
+
+def test_the_wheel_holds_everything_under_one_name(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "__pycache__"))
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info" not in name}
+    files = [path.relative_to(source) for top in ("bench", *LINKED) for path in (source / top).rglob("*.*")]
+    shipped = [path for path in files if path.suffix != ".md" and path.parts[:2] != ("leaderboards", "results")]
+    assert packed == {f"bench/{path.as_posix().removeprefix('bench/')}" for path in shipped}
