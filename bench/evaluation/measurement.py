@@ -49,6 +49,11 @@ class Measurement:
         suite, named = SUITES[settings.suite], [named_attack(spec) for spec in settings.attack]
         if "autoattack" in suite and threat.eps:
             autoattack.image_shape(subject.examples.shape, threat.norm)  # refuses now rather than hours from now
+        if _percent(self._correct) <= 100 / subject.outputs:
+            self._progress.note(
+                f"Clean accuracy is {_percent(self._correct):.2f}%, no better than guessing. Check the normalisation, "
+                "the architecture and the order of the classes."
+            )
         self._check()
         kept = {"clean": self._correct, "pgd20": self._pgd20()}
         if settings.steps not in (None, threat.steps):

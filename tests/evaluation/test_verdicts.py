@@ -80,10 +80,20 @@ def test_logits_that_are_not_finite_are_refused(value, where):
         bench.evaluate(Spoilt(), x, y, norm="linf", eps=EPS["linf"], suite="pgd")
 
 
-def test_every_example_misclassified_is_zero_percent():
+@pytest.mark.parametrize("suite", ["pgd", "fast", "standard"])
+def test_nan_in_place_of_every_mistake_is_not_robustness(suite):
+    model = linear(2)
+    x, y = examples(model)
+    evasive = Around(model, after=lambda z: z + torch.where(z[:, :1] > z[:, 1:], 0, torch.nan))
+    with pytest.raises(AttackError, match="NaN or infinite"):
+        bench.evaluate(evasive, x[y == 0], y[y == 0], norm="linf", eps=EPS["linf"], suite=suite)
+
+
+def test_every_example_misclassified_is_zero_percent(notes):
     model = linear()
     x, y = examples(model)
-    result = bench.evaluate(model, x, (y + 1) % 5, suite="all", curve=True, attack="torchattacks:FGSM")
+    result = bench.evaluate(model, x, (y + 1) % 5, suite="all", curve=True, attack="torchattacks:FGSM", progress=notes)
+    assert "no better than guessing" in notes.text
     assert set(result.accuracy.values()) == {0}
     assert {accuracy for _, accuracy in result.curve} == {0}
 
