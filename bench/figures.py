@@ -28,9 +28,9 @@ def image_sheet(path: Path, title: str, rows: dict[str, tuple[Tensor, list[str]]
         panel.set(xticks=[], yticks=[], frame_on=False)
     for row, (label, (images, captions)) in zip(axes, rows.items(), strict=True):
         row[0].set_ylabel(label)
-        for panel, image, caption in zip(row, images.cpu().clamp(0, 1), captions, strict=False):
+        for panel, image, caption in zip(row, images.detach().cpu().clamp(0, 1), captions, strict=False):
             pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
-            panel.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            panel.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
             panel.set_title(caption, fontsize=9)
     save_figure(path, figure, title)
 
