@@ -71,7 +71,8 @@ class _Attack:
     def __init__(
         self, searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
     ) -> None:
-        self.searcher = _with_usable_gradients(searcher, x[:_PROBED], y[:_PROBED])
+        probed = min(_PROBED, searcher.rows)
+        self.searcher = _with_usable_gradients(searcher, x[:probed], y[:probed])
         self.threat, self.generator = threat, generator
         (logits,) = self.searcher.in_batches(lambda part: (self.searcher.logits(part),), x)
         self.pairs = Pairs(threat, judge, x, y, logits)

@@ -25,7 +25,7 @@ _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 2e16}
 _FLOPS_PER_BATCH = {"cpu": 3.6e10, "cuda": 6e11}
 _VALUES_PER_BATCH = {"cpu": 2**19, "cuda": 2**23}
 # Below this a pass is bound by memory and launches, and 16 bits gain nothing.
-_FLOPS_THAT_REPAY_HALF = 5e7
+_FLOPS_THAT_REPAY_HALF = {"cpu": 2e6, "cuda": 5e7}
 _LOGIT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 1e-1}
 
 
@@ -85,7 +85,7 @@ def tune(
     kind = "cuda" if x.is_cuda else "cpu"
     flops = pass_flops(model, x)
     rows = min(most_rows, batch_rows(model, x))
-    copy = _faithful_copy(model, x[:8], dtype if flops >= _FLOPS_THAT_REPAY_HALF else torch.float32, progress)
+    copy = _faithful_copy(model, x[:8], dtype if flops >= _FLOPS_THAT_REPAY_HALF[kind] else torch.float32, progress)
     if copy is None:
         return untuned(model, rows)
     compiled = x.device.type != "mps" and passes * flops >= _FLOPS_THAT_REPAY_COMPILING[kind]
