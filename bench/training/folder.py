@@ -49,7 +49,7 @@ def claim(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     # Completed afresh, so that a setting added by a later release takes its default.
     before = train_settings(stored["settings"]).identity()
     differences = [
-        f"{flag(name)} is {spelled(before[name])} there and {spelled(value)} here"
+        f"{flag(name)} is {_shown(before[name])} there and {_shown(value)} here"
         for name, value in config["settings"].items()
         if before[name] != value and name not in ("data", "extra_data")  # compared by content instead
     ]
@@ -60,6 +60,10 @@ def claim(run: Run, config: dict[str, Any]) -> dict[str, Any]:
     if differences:
         raise UsageError(f"{run.folder} holds another run: {'; '.join(differences)}. Choose another --out.")
     return stored
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None or value is False else "set" if value is True else spelled(value)
 
 
 def best_epoch(history: History, prefix: str = "") -> int | None:

@@ -135,6 +135,8 @@ def layered(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config_file(path: Path) -> dict[str, Any]:
     table = by_field_name(read_toml(path))
+    if not table:
+        raise UsageError(f"{path} holds no settings.")
     if sections := [name for name, value in table.items() if isinstance(value, dict)]:
         raise UsageError(
             f"{path} has a section [{sections[0]}]. Training settings stand at the top level; "

@@ -138,6 +138,7 @@ def test_other_settings_or_data_are_refused_by_name_and_nothing_changes(finished
     for given, message in [
         ({"epochs": 3}, "--epochs is 2 there and 3 here"),
         ({"eps": "64/255"}, "--eps is 128/255 there and 64/255 here"),
+        ({"ema": 0.9}, "--ema is not set there and 0.9 here"),
         ({"outer": "engm"}, "--outer is msgd there and engm here"),
         ({"data": tmp_path / "other.npz", "arch": "small-cnn"}, r"training data \(digits\) differs"),
     ]:

@@ -47,6 +47,7 @@ def test_a_config_file_as_users_save_it(tmp_path, content):
         ("lr = 1\nLR = 2", "given twice"),
         ("[train]\nepochs = 3", "stand at the top level"),
         ('method = "mine.py"', "as in mine.py:my_loss"),
+        ("", "holds no settings"),
         ("nft_blocks = 3", "must be even"),
         ('preset = "ft/cnn-b/cifar"', "Did you mean ft/cnn-b/cifar10?"),
     ],

@@ -142,10 +142,14 @@ def test_measuring_changes_neither_gradients_nor_running_statistics(losses):
 
 
 @pytest.mark.parametrize(
-    ("arch", "weights", "count", "bound"),
-    [("small-cnn", None, 128, 0.02), ("small-cnn", "small_bn_l2.pt", 128, 0.11), ("resnet18", None, 24, 0.2)],
+    ("arch", "weights", "count", "checked", "bound"),
+    [
+        ("small-cnn", None, 128, 128, 0.025),
+        ("small-cnn", "small_bn_l2.pt", 128, 128, 0.12),
+        ("resnet18", None, 24, 6, 0.1),
+    ],
 )
-def test_batch_norm_estimate_is_near_brute_force(shared, cifar10_npz, arch, weights, count, bound):
+def test_batch_norm_estimate_is_near_brute_force(shared, cifar10_npz, arch, weights, count, checked, bound):
     data = np.load(cifar10_npz)
     x = torch.from_numpy(data["x_test"][:count]).permute(0, 3, 1, 2) / 255
     y = torch.from_numpy(data["y_test"][:count]).long()
@@ -154,6 +158,6 @@ def test_batch_norm_estimate_is_near_brute_force(shared, cifar10_npz, arch, weig
         model.load_state_dict(torch.load(shared / "reference" / weights))
     with NormMeter(model, count) as meter:
         losses = F.cross_entropy(model(x), y, reduction="none")
-    some = slice(count // 4)  # each costs a backward pass of the whole batch
+    some = slice(checked)  # each costs a backward pass of the whole batch
     errors = meter.norms(losses)[some] / oracles.example_norms(model, losses[some]) - 1
     assert errors.abs().median() <= bound
