@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bench.attacks.torchattacks import named_attack
 from bench.data.loading import load_dataset
 from bench.data.split import Dataset
 from bench.devices import own_random_state
@@ -26,6 +27,8 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     for warning in {radius_warning(cell.training.norm, cell.training.eps) for cell in cells}:
         if warning:
             progress.note(warning)
+    for attack in cells[0].evaluation.attack:
+        named_attack(attack)
     with own_random_state(cpu):
         for cell, *_ in _alike(cells, ["method"]):
             build_objective(cell.training)

@@ -20,7 +20,7 @@ from bench.sweep.pool import run_locally
 from bench.sweep.report import CellReport, SweepReport
 from bench.sweep.search import mean_validation, winner
 from bench.sweep.slurm import Slurm
-from bench.sweep.spec import FILTERS, overridden, read_spec
+from bench.sweep.spec import FILTERS, listed, overridden, read_spec
 
 
 def run_sweep(
@@ -39,7 +39,7 @@ def run_sweep(
     in the report's `failed`.
     """
     given = {name: value for name, value in by_field_name(overrides).items() if value is not None}
-    only = {name: _listed(given.pop(name)) for name in FILTERS if name in given}
+    only = {name: listed(name, given.pop(name)) for name in FILTERS if name in given}
     spec = overridden(read_spec(source), given)
     folder = Path(out or Path("runs") / spec.name).expanduser()
     grid = expand(spec, folder, only)
@@ -50,10 +50,6 @@ def run_sweep(
     cluster = None if slurm is None else Slurm(folder, spec.slurm | by_field_name(slurm))
     sweep = _Sweep(grid, folder, _worker_count(spec.workers if workers is None else workers), cluster, progress)
     return sweep.preview() if dry_run else sweep.run()
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _worker_count(value: Any) -> int:
@@ -109,6 +105,8 @@ class _Sweep:
         if jobs:
             if self.cluster:
                 self.cluster.check()
+            else:
+                lay_out(jobs[0].cell.training.device, self.workers)  # refuses a device that is not here
             self.progress.note(f"Checking the data and networks of {counted(len(jobs), 'cell')}.")
             from bench.sweep.preflight import preflight
 

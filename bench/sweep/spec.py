@@ -52,7 +52,7 @@ def overridden(spec: Spec, given: Mapping[str, Any]) -> Spec:
         if name in EVALUATION_OVERRIDES:
             spec = replace(spec, evaluation=spec.evaluation | {name: value})
         elif name == "seeds":
-            spec = replace(spec, grids=[grid | {"seed": _values(name, value)} for grid in spec.grids])
+            spec = replace(spec, grids=[grid | {"seed": listed(name, value)} for grid in spec.grids])
         elif name in TRAINING_OVERRIDES:
             search, *grids = (axes | {name: [value]} if name in axes else axes for axes in [spec.search, *spec.grids])
             spec = replace(spec, train=spec.train | {name: value}, grids=grids, search=search)
@@ -128,14 +128,14 @@ def _home(key: str, value: Any) -> str:
 
 
 def _axes(title: str, table: Any) -> Axes:
-    axes = {key: _values(key, value) for key, value in _table(title, table, _TRAINING).items()}
+    axes = {key: listed(key, value) for key, value in _table(title, table, _TRAINING).items()}
     for key, values in axes.items():
         if key == "device" or (key in CIRCUMSTANCES and len(values) > 1):
             raise UsageError(f"{key} does not change what a run learns, so it belongs under [train].")
     return axes
 
 
-def _values(key: str, value: Any) -> Any:
+def listed(key: str, value: Any) -> Any:
     # A range stays one, so that a huge one is refused by its length.
     values = value if isinstance(value, list | tuple | range) else [value]
     if not values:
