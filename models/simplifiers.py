@@ -22,7 +22,7 @@ class _UNet(nn.Module):
         self.up = nn.ModuleList(_two_convolutions(a + b, b) for a, b in pairwise(widths[::-1]))
 
     def forward(self, x: Tensor) -> Tensor:
-        skips = [self.stem(x)]
+        skips: list[Tensor] = [self.stem(x)]
         for block in self.down:
             skips.append(block(F.max_pool2d(skips[-1], 2, ceil_mode=True)))
         x = skips.pop()

@@ -37,8 +37,8 @@ def trades_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, *, kl_wei
 def mart_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, *, kl_weight: float) -> Tensor:
     clean, adversarial = model(x).log_softmax(1), model(x_adv).log_softmax(1)
     rival = adversarial.exp().masked_fill(signals.is_class(adversarial, y), 0).amax(1)
-    boosted = F.nll_loss(adversarial, y, reduction="none") - (1.0001 - rival).log()
-    doubt = 1 - clean.gather(1, y[:, None])[:, 0].exp()
+    boosted = F.nll_loss(adversarial, y, reduction="none") - torch.log(1.0001 - rival)
+    doubt: Tensor = 1 - clean.gather(1, y[:, None])[:, 0].exp()
     return boosted + kl_weight * _divergence(clean, adversarial) * doubt
 
 

@@ -55,7 +55,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _squares(gradients: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(gradients.flatten(1), dim=1, dtype=torch.float32).square()
+    norms: Tensor = torch.linalg.vector_norm(gradients.flatten(1), dim=1, dtype=torch.float32)
+    return norms.square()
 
 
 def linear(x: Tensor, signal: Tensor, centred: bool) -> Product:
@@ -77,7 +78,7 @@ def convolution(
         for axis in (0, 1):
             span = dilation[axis] * (kernel[axis] - 1) + 1
             view = view.unfold(axis + 1, span, stride[axis])[..., :: dilation[axis]]
-        return view.unflatten(3, (groups, -1)).permute(0, 3, 1, 2, 5, 6, 4)
+        return torch.unflatten(view, 3, (groups, -1)).permute(0, 3, 1, 2, 5, 6, 4)
 
     mean = windows(x.mean(0, keepdim=True)).mean((2, 3), keepdim=True).contiguous() if centred else None
 
