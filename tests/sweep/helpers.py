@@ -1,0 +1,75 @@
+"""Small sweeps, and what they leave behind."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from bench.evaluation import checkpoints
+from bench.sweep import running
+from bench.sweep.grid import expand
+from bench.sweep.job import Logged, perform
+from bench.sweep.spec import overridden, read_spec
+from bench.training import loop
+
+METHODS = Path(__file__).with_name("user_methods.py").as_posix()
+# Two updates an epoch, so the rate drops after the fourth and the sixth.
+TWO_SEEDS = f"[grid]\nmethod = '{METHODS}:watched'\nepochs = 4\nseed = [0, 1]"
+
+
+def write_data(path, seed=0):
+    """Noise, with one bright row that gives the class."""
+    x, y = np.random.default_rng(seed).integers(0, 128, (100, 8, 8), dtype=np.uint8), np.arange(100) % 4
+    x[np.arange(100), 2 * y] += 127
+    np.savez(path, x_train=x[:80], y_train=y[:80], x_test=x[80:], y_test=y[80:])
+    return path
+
+
+def write_sweep(path, data, tables, evaluation=""):
+    Path(path).write_text(
+        f"[train]\ndata = '{data}'\narch = 'small-cnn'\ndevice = 'cpu'\n"
+        "epochs = 1\nbatch-size = 32\nval-size = 16\nsteps = 1\n"
+        f"[eval]\nsuite = 'pgd'\nn = 6\n{evaluation}\n{tables}\n"
+    )
+    return str(path)
+
+
+def cells_of(source, only=None, **overrides):
+    return expand(overridden(read_spec(source), overrides), Path("out"), only or {}).cells
+
+
+def run_in_this_process(monkeypatch):
+    """Starting a worker and drawing take longer than these cells do. Returns the list of the jobs performed."""
+    performed = []
+
+    def run(jobs, layout, progress):
+        for job in jobs:
+            performed.append(job)
+            job.cell.folder.mkdir(exist_ok=True)
+            yield job, perform(job, layout.threads, Logged(job.cell))
+
+    monkeypatch.setattr(running, "run_locally", run)
+    for module, name in [(loop, "plot_history"), (loop, "plot_simplified"), (checkpoints, "plot_examples")]:
+        monkeypatch.setattr(module, name, lambda *_: None)
+    return performed
+
+
+def learned(out):
+    """By cell: the hashes of the best and last weights, and every verdict."""
+    found = {}
+    for path in Path(out).glob("*/results/*.result.json"):
+        folder, result = path.parents[1], json.loads(path.read_bytes())
+        weights = [_digest(folder / f"{name}.safetensors") for name in ("best", "last")]
+        found[folder.name, path.name] = (weights, result["outcomes"], result["accuracy"])
+    assert found
+    return found
+
+
+def contents(out):
+    return {path: path.read_bytes() for path in Path(out).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def _digest(path):
+    return hashlib.sha256(safetensors.numpy.save(safetensors.numpy.load_file(path))).hexdigest()
