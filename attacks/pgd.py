@@ -62,13 +62,16 @@ def _tracked_step(
 
 
 def worst_iterate(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-    """Evaluation's attack: cross-entropy from a random start, returning the iterate nearest to being misclassified."""
+    """Evaluation's attack: cross-entropy from a random start, returning the most misclassified iterate.
+
+    Where there is none it returns the last, since a searcher in 16 bits cannot tell which came nearest.
+    """
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point = threat.project(x + start, x)
         best, best_margin = point, x.new_full(y.shape, -torch.inf)
         for _ in range(threat.steps):
             point, best, best_margin = searcher.repeated(_tracked_step, threat, point, x, y, best, best_margin)
-        return keep_better(best, best_margin, point, signals.margin(searcher.logits(point), y))[:1]
+        return keep_better(point, signals.margin(searcher.logits(point), y).clamp_min(0), best, best_margin)[:1]
 
     return searcher.in_batches(search, x, threat.start(x, generator), y)[0]

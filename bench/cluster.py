@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from bench.errors import RunError, UsageError
 from bench.files import locked
 
 _T = TypeVar("_T")
+# Shards of an AutoAttack stage can end hours apart.
+_LONGEST_WAIT = timedelta(days=2)
 Loss = Callable[[], Tensor]
 
 
@@ -52,7 +55,7 @@ class Cluster:
         if self.leads:
             try:
                 outcome = work()
-            except (UsageError, RunError) as error:
+            except (ValueError, RunError) as error:
                 outcome = error
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, Exception):
@@ -97,7 +100,7 @@ def joined(device: torch.device) -> Iterator[Cluster]:
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
         yield ALONE
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_WAIT)
     try:
         yield Cluster(distributed.get_rank(), distributed.get_world_size())
     finally:

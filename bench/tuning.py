@@ -66,8 +66,13 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def evaluation_dtype(device: torch.device) -> torch.dtype:
-    """bf16 blurs the margins that decide a verdict; fp16 is as exact as a GPU's default fp32 convolution."""
+    """For attacks that compare margins, which bf16 blurs. fp16 is as exact as a GPU's default fp32 convolution."""
     return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def pgd_dtype(device: torch.device) -> torch.dtype:
+    """Evaluation's PGD only follows gradients, so bf16 will do where there is no fp16."""
+    return torch.float16 if device.type == "cuda" else training_dtype(device)
 
 
 def untuned(model: nn.Module, rows: int) -> Tuned:

@@ -18,8 +18,8 @@ from bench.attacks.torchattacks import NamedAttack
 from bench.attacks.verify import Judge, full_precision
 from bench.evaluation.settings import SUITES, EvalSettings
 from bench.evaluation.subject import Subject
-from bench.progress import Progress
-from bench.tuning import batch_rows, evaluation_dtype, tune, untuned
+from bench.progress import SILENT, Progress
+from bench.tuning import batch_rows, evaluation_dtype, pgd_dtype, tune, untuned
 
 # For deciding whether to compile: a typical example's passes, with half of the examples robust.
 _PASSES = {"pgd20": 30, "fast": 40, "autoattack": 5000}
@@ -51,21 +51,32 @@ class Attackers:
         self.judge = Judge(subject.model, self.rows)
 
     @cached_property
-    def searcher(self) -> Searcher:
-        """Made when first needed, since a finished evaluation needs none."""
+    def _searchers(self) -> dict[str, Searcher]:
+        """By attack. Made when first needed, since a finished evaluation needs none."""
         model, settings, count = self._subject.model, self._settings, len(self._subject.examples)
+        suite, rows, sample = SUITES[settings.suite], self.judge.rows, self._sample[: self.judge.rows]
         if settings.plain:
-            return untuned(model, self.judge.rows).searcher
+            return dict.fromkeys(suite, untuned(model, rows).searcher)
         counts = {"autoattack": min(count, settings.autoattack_n or count)}
-        passes = sum(_PASSES[name] * counts.get(name, count) for name in SUITES[settings.suite])
-        dtype = evaluation_dtype(self._sample.device)
-        rows = self.judge.rows
-        return tune(model, self._sample[:rows], passes, dtype, self._progress, most_rows=rows).searcher
+        dtypes = dict.fromkeys(suite, evaluation_dtype(sample.device)) | {"pgd20": pgd_dtype(sample.device)}
+        searchers: dict[str, Searcher] = {}
+        for dtype in dict.fromkeys(reversed(dtypes.values())):
+            names = [name for name in suite if dtypes[name] == dtype]
+            passes = sum(_PASSES[name] * counts.get(name, count) for name in names)
+            progress = SILENT if searchers else self._progress  # a second copy would say the same
+            tuned = tune(model, sample, passes, dtype, progress, most_rows=rows)
+            searchers |= dict.fromkeys(names, tuned.searcher)
+        return searchers
+
+    @property
+    def searcher(self) -> Searcher:
+        """PGD's."""
+        return self._searchers["pgd20"]
 
     def shrink(self) -> None:
         self.judge.rows = max(1, self.judge.rows // 2)
-        if "searcher" in vars(self):
-            self.searcher.shrink()
+        for searcher in set(vars(self).get("_searchers", {}).values()):
+            searcher.shrink()
 
     def pgd(self, threat: Threat) -> Attacker:
         def attack(x: Tensor, y: Tensor, seed: int) -> Attempt:
@@ -77,7 +88,7 @@ class Attackers:
     def fast(self) -> Attacker:
         def attack(x: Tensor, y: Tensor, seed: int) -> Attempt:
             generator = torch.Generator(x.device).manual_seed(seed)
-            found = fast_attack(self.searcher, self.judge, self._subject.threat, x, y, generator)
+            found = fast_attack(self._searchers["fast"], self.judge, self._subject.threat, x, y, generator)
             notes = {"widened": found.widened, "passes": found.passes}
             return Attempt(found.broken, found.points, notes)
 
@@ -93,7 +104,7 @@ class Attackers:
         run = partial(
             autoattack.run_stage, threat=threat, stage=stage, classes=subject.outputs, seed=self._settings.seed
         )
-        network = autoattack.as_network(self.searcher)
+        network = autoattack.as_network(self._searchers["autoattack"])
         points, warnings = run(network, x=x, y=y)
         broken = self.judge.breaks(threat, points, x, y)
         # AutoAttack lets go of an example once the copy misclassifies it. Where the judge disagrees, it is not done.

@@ -62,7 +62,7 @@ class Stepper:
             )
         self.searcher, self.refresh = tuned.searcher, tuned.refresh
         if self.searcher.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
 
         curriculum = CURRICULA[method_row(settings.method).curriculum]
         self.curriculum = curriculum(settings, model, self.searcher, x[0], classes, updates_per_epoch, cluster)
