@@ -33,6 +33,7 @@ _LOGIT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 1e
 class Tuned:
     searcher: Searcher
     refresh: Callable[[], None] = lambda: None  # call after the model's weights change
+    dtype: torch.dtype = torch.float32
 
 
 @contextmanager
@@ -102,7 +103,7 @@ def tune(
         except torch._dynamo.exc.TorchDynamoException as error:
             progress.note(f"The model runs uncompiled: {str(error).strip().splitlines()[0]}")
             searcher.compiled = False
-    return Tuned(searcher, copy.refresh)
+    return Tuned(searcher, copy.refresh, copy.dtype)
 
 
 def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Progress) -> FoldedCopy | None:

@@ -1,5 +1,7 @@
 """The training step of a full-length PreActResNet-18 run on CIFAR-sized images, against its peers."""
 
+import gc
+import os
 from collections.abc import Callable, Collection
 from itertools import accumulate, count
 
@@ -107,15 +109,17 @@ class StepBench:
         return Contender(run(settings.steps), run(1))
 
     def _peak_bytes(self, outer: str) -> int:
-        """The most that a first step holds at once in tensors, beyond the weights. One attack step shows it all."""
-        step = self._step(outer=outer, steps=1, epochs=1)
+        """The most held at once in tensors, from building the model to the end of a step with a short attack."""
+        gc.collect()
         if self._kind == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            step()
+            self._step(outer=outer, steps=1, epochs=1)()
             return torch.cuda.max_memory_allocated() - before
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            step()
+            self._step(outer=outer, steps=1, epochs=1)()
+            gc.collect()
         assert profile.kineto_results is not None
         events = sorted(
             (e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()

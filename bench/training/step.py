@@ -66,7 +66,7 @@ class Stepper:
 
         curriculum = CURRICULA[method_row(settings.method).curriculum]
         self.curriculum = curriculum(settings, model, self.searcher, x[0], classes, updates_per_epoch, cluster)
-        patch_dtype = dtype if x.is_cuda and not settings.plain else None
+        patch_dtype = None if tuned.dtype == torch.float32 else tuned.dtype
         self.outer = OUTERS[settings.outer](model, settings.alpha, cluster, patch_dtype, list(unruled.values()))
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._averaged = cluster.averaging(model)
