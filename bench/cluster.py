@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from bench.errors import RunError, UsageError
+from bench.errors import RunError
 from bench.files import locked
 
 _T = TypeVar("_T")
@@ -64,14 +64,8 @@ class Cluster:
 
     @contextmanager
     def owning(self, folder: Path) -> Iterator[None]:
-        def lock() -> None:
-            try:
-                stack.enter_context(locked(folder))
-            except OSError as error:
-                raise UsageError(f"Cannot use {folder} as a folder: {error.strerror}. Choose another --out.") from None
-
         with ExitStack() as stack:
-            self.by_leader(lock)
+            self.by_leader(lambda: stack.enter_context(locked(folder)))
             yield
 
     def averaging(self, model: nn.Module) -> Callable[[Loss], Tensor]:

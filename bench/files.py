@@ -42,12 +42,14 @@ def write_json(path: Path, content: Any) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out of `folder`. The system drops the lock when its holder dies."""
-    folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
         raise UsageError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot use {folder} as a folder: {error.strerror}. Choose another --out.") from None
     try:
         yield
     finally:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from bench.progress import Progress
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -15,6 +17,18 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+class Notes(Progress):
+    text = ""
+
+    def note(self, message):
+        self.text += message + "\n"
+
+
+@pytest.fixture
+def notes():
+    return Notes()
 
 
 @pytest.fixture(autouse=True)

@@ -6,17 +6,9 @@ from torch import nn
 
 from bench import evaluate, tuning
 from bench.attacks import pgd, signals
-from bench.progress import Progress
+from bench.progress import SILENT
 
 from .attacks.specimens import convolutional, examples, threat
-
-
-class Notes(Progress):
-    def __init__(self):
-        self.notes = []
-
-    def note(self, message):
-        self.notes.append(message)
 
 
 def attack(searcher, x, y):
@@ -37,17 +29,17 @@ def test_tuned_and_plain_evaluations_agree(norm):
 def test_a_long_job_is_compiled_and_finds_the_same_points():
     model = convolutional()
     x, y = examples(model, 20)
-    searcher = tuning.tune(model, x, 1e15, torch.float32, Notes(), most_rows=16).searcher
+    searcher = tuning.tune(model, x, 1e15, torch.float32, SILENT, most_rows=16).searcher
     assert searcher.compiled
     torch.testing.assert_close(attack(searcher, x, y), attack(tuning.untuned(model, 16).searcher, x, y))
 
 
-def test_without_a_compiler_it_runs_uncompiled_and_says_so():
-    model, progress = convolutional(), Notes()
+def test_without_a_compiler_it_runs_uncompiled_and_says_so(notes):
+    model = convolutional()
     x, y = examples(model, 7)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
-        searcher = tuning.tune(model, x, 1e15, torch.float32, progress, most_rows=7).searcher
-    assert "uncompiled" in progress.notes[-1]
+        searcher = tuning.tune(model, x, 1e15, torch.float32, notes, most_rows=7).searcher
+    assert "uncompiled" in notes.text
     torch.testing.assert_close(attack(searcher, x, y), attack(tuning.untuned(model, 7).searcher, x, y))
 
 
@@ -56,11 +48,11 @@ class Branching(nn.Sequential):
         return super().forward(x if x.min() >= 0 else -x)
 
 
-def test_a_model_that_cannot_be_traced_runs_unfolded_and_says_so():
-    model, progress = Branching(*convolutional()).eval(), Notes()
+def test_a_model_that_cannot_be_traced_runs_unfolded_and_says_so(notes):
+    model = Branching(*convolutional()).eval()
     x, _ = examples(model, 8)
-    searcher = tuning.tune(model, x, 0, torch.float32, progress).searcher
-    assert "unfolded" in progress.notes[0]
+    searcher = tuning.tune(model, x, 0, torch.float32, notes).searcher
+    assert "unfolded" in notes.text
     torch.testing.assert_close(searcher.logits(x), model(x))
 
 
@@ -68,4 +60,4 @@ def test_a_copy_that_would_lose_a_hook_is_not_used():
     model = convolutional()
     model.register_forward_hook(lambda module, inputs, logits: logits.flip(1))
     x, _ = examples(model, 8)
-    torch.testing.assert_close(tuning.tune(model, x, 0, torch.float32, Notes()).searcher.logits(x), model(x))
+    torch.testing.assert_close(tuning.tune(model, x, 0, torch.float32, SILENT).searcher.logits(x), model(x))

@@ -23,7 +23,7 @@ def step_passes(settings: TrainSettings) -> float:
 def epoch_passes(settings: TrainSettings, examples: int) -> float:
     """On average over the run, given the size of the whole training set."""
     examples = min(examples, settings.train_size or examples)
-    held_out = min(examples, settings.val_size or max(1, min(1000, examples // 10)))
+    held_out = min(examples, settings.held_out(examples))
     # FT's steps fall along a parabola, whose mean is a third of its peak. NFT's simplifier counts as the classifier.
     simplifying = {"ft": 2 * (settings.ft_steps or 0) / 3, "nft": 6}.get(method_row(settings.method).curriculum, 0)
     training = step_passes(settings) + simplifying * (settings.ft_ratio or 0)

@@ -82,11 +82,11 @@ class _Sweep:
         jobs = _unfinished([Job(cell, not self.grid.contests) for cell in self.grid.cells])
         with ExitStack() as stack:
             if self.out.exists():  # before the checks, to refuse a second sweep at once
-                self._lock(stack)
+                stack.enter_context(locked(self.out))
                 self._check(jobs)
             else:  # after them, so that a mistake leaves no folder
                 self._check(jobs)
-                self._lock(stack)
+                stack.enter_context(locked(self.out))
             if done := len(self.grid.cells) - len(jobs):
                 self.progress.note(f"Already done: {done} of {counted(len(self.grid.cells), 'cell')}.")
             self._perform(jobs)
@@ -94,12 +94,6 @@ class _Sweep:
             cells = [self._report(cell) for cell in self.grid.cells]
             ranked = any(cell.state == "finished" for cell in cells)
             return SweepReport(self.out, cells, leaderboard([self.out], self.out / "leaderboard") if ranked else None)
-
-    def _lock(self, stack: ExitStack) -> None:
-        try:
-            stack.enter_context(locked(self.out))
-        except OSError as error:
-            raise UsageError(f"Cannot use {self.out} as a folder: {error.strerror}. Choose another --out.") from None
 
     def _check(self, jobs: list[Job]) -> None:
         if jobs:

@@ -1,7 +1,6 @@
 """A few real steps on made-up examples, timed."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.models.sources import open_model
 from bench.progress import SILENT
+from bench.speed.timing import seconds
 from bench.sweep.passes import step_passes
 from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
@@ -76,9 +76,5 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
     warm_ups = _WARM_UPS.get(device.type, 1)
     while len(times) <= warm_ups or (sum(times[warm_ups:]) < _SECONDS and len(times) < _MOST_REPEATS):
-        began = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(seconds(work, device))
     return statistics.median(times[warm_ups:])

@@ -31,7 +31,7 @@ class Feed:
         if self.augmentation != "none" and len(examples.shape) != 3:
             raise UsageError(f"--augment {self.augmentation} needs images, and {self.dataset.name} holds vectors.")
 
-        held_out = settings.val_size or max(1, min(1000, len(examples) // 10))
+        held_out = settings.held_out(len(examples))
         # BatchNorm needs two examples in every process.
         fewest = 2 * processes
         if min(len(examples) - held_out, settings.batch_size) < fewest:

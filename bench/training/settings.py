@@ -105,6 +105,9 @@ class TrainSettings:
         own = {name: value for name, value in asdict(self).items() if name not in CIRCUMSTANCES}
         return {name: "inf" if value == math.inf else value for name, value in own.items()}
 
+    def held_out(self, examples: int) -> int:
+        return self.val_size or max(1, min(1000, examples // 10))
+
     def name(self) -> str:
         words = [Path(self.data).stem, self.method.rpartition(":")[2], self.outer, self.norm, f"seed{self.seed}"]
         return "-".join(words)

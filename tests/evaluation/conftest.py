@@ -5,21 +5,8 @@ import pytest
 
 from bench.cli.main import main
 from bench.evaluation import checkpoints
-from bench.progress import Progress
 
 from .specimens import Files, shorten_autoattack
-
-
-class Notes(Progress):
-    text = ""
-
-    def note(self, message):
-        self.text += message + "\n"
-
-
-@pytest.fixture
-def notes():
-    return Notes()
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,6 @@
 import pytest
 
-from bench.progress import Progress
 from bench.training import loop
-
-
-class Notes(Progress):
-    text = ""
-
-    def note(self, message):
-        self.text += message + "\n"
-
-
-@pytest.fixture
-def notes():
-    return Notes()
 
 
 @pytest.fixture
