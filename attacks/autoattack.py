@@ -94,21 +94,18 @@ def _contained(device: torch.device) -> Iterator[set[str]]:
 def as_network(searcher: Searcher) -> Network:
     """The searcher as AutoAttack expects a model: any batch size, contiguous and exactly scaled gradients."""
 
-    def network(x: Tensor) -> Tensor:
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return _logits(searcher, x)
-        if searcher.replays:
-            replayed: Tensor = _Replayed.apply(x, searcher)
-            return replayed
-        x = x.view_as(x)
-        x.register_hook(lambda gradient: gradient.contiguous())
-        return searcher.in_batches(lambda part: (searcher.forward(part),), x)[0]
+    def replayed(x: Tensor) -> Tensor:
+        logits: Tensor = _Replayed.apply(x, searcher)
+        return logits
 
-    return network
+    def direct(x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            x = x.view_as(x)
+            x.register_hook(lambda gradient: gradient.contiguous())
+        # Unpadded: AutoAttack's batch keeps its size for hundreds of calls.
+        return torch.cat([searcher.forward(part) for part in x.split(searcher.rows)])
 
-
-def _logits(searcher: Searcher, x: Tensor) -> Tensor:
-    return searcher.in_batches(lambda part: searcher.repeated(_forward, part), x.detach())[0]
+    return replayed if searcher.replays else direct
 
 
 def _forward(searcher: Searcher, x: Tensor) -> Tensors:
@@ -128,7 +125,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, searcher: Searcher) -> Tensor:
         ctx.x, ctx.searcher = x.detach().clone(), searcher
-        return _logits(searcher, x)
+        return searcher.in_batches(lambda part: searcher.repeated(_forward, part), ctx.x)[0]
 
     @staticmethod
     def backward(ctx: Any, *signals: Tensor) -> tuple[Tensor, None]:

@@ -11,6 +11,7 @@ from .graphs import GraphCache
 Network = Callable[[Tensor], Tensor]
 Tensors = tuple[Tensor, ...]
 _P = ParamSpec("_P")
+_MOST_VARIANTS = 128
 
 
 class Searcher:
@@ -54,6 +55,8 @@ class Searcher:
         if not self.compiled or len(x) != self.rows:
             return function
         if function not in self._compiled:
+            # Every searcher in the process shares one limit, and past it torch stops compiling.
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
             self._compiled[function] = torch.compile(function, dynamic=False)
         return self._compiled[function]
 

@@ -58,3 +58,19 @@ def test_vectors_are_laid_out_for_square():
     assert autoattack.image_shape((7,), "linf") == (7, 1, 1)
     with pytest.raises(AttackError, match="4×4"):
         autoattack.image_shape((16,), "l2")
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_searcher_looks_like_the_model(replays):
+    model = convolutional()
+    x, _ = examples(model, 40)
+    searcher = Searcher(model, 32, channels_last=True)
+    if replays:  # the path of CUDA graphs, with each step simply called
+        searcher._graphs = lambda step, *arguments: step(*arguments)
+    found = []
+    for network in (autoattack.as_network(searcher), model):
+        logits = network(x.requires_grad_())
+        found.append((logits, *torch.autograd.grad((1e-3 * logits).square().sum(), x)))
+    assert found[0][1].is_contiguous()
+    torch.testing.assert_close(*found, atol=1e-6, rtol=1e-4)
+    assert (found[0][1] - found[1][1]).norm() < 1e-4 * found[1][1].norm()
