@@ -13,6 +13,8 @@ from .pgd import keep_better
 from .searcher import Searcher, Tensors
 from .threat import Threat, length, per_example, unit
 
+_MOST_TRIES, _ROWS_WORTH_A_CALL = 8, 96
+
 
 def _score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
     """The rivals' margin, or that of whichever class has already won."""
@@ -68,18 +70,32 @@ def by_chance(
     """No gradients: repaint a random square and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
     score = _score(searcher.logits(point), y, rivals)
     channels = x.shape[1] if x.ndim == 4 else 1
-    for query in range(queries):
+    # A small batch costs what a larger one does, so each of its pairs tries several squares at once.
+    tries = max(1, min(_MOST_TRIES, min(_ROWS_WORTH_A_CALL, searcher.rows) // len(x)))
+    x, y, rivals = (column.repeat_interleave(tries, dim=0) for column in (x, y, rivals))
+    for query in range(0, queries, tries):
         dice = torch.rand(len(x), 3 + channels, generator=generator, device=x.device)
         dice[:, 2] *= 1 - 0.7 * query / queries
-        point, score = searcher.repeated(_chance_step, threat, dice, x, y, rivals, point, score)
+        point, score = searcher.repeated(_chance_step, threat, tries, dice, x, y, rivals, point, score)
     return point, score
 
 
 def _chance_step(
-    searcher: Searcher, threat: Threat, dice: Tensor, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor, score: Tensor
+    searcher: Searcher,
+    threat: Threat,
+    tries: int,
+    dice: Tensor,
+    x: Tensor,
+    y: Tensor,
+    rivals: Tensor,
+    point: Tensor,
+    score: Tensor,
 ) -> Tensors:
-    proposal = _repainted(threat, dice, x, point)
-    return keep_better(proposal, _score(searcher.logits(proposal), y, rivals), point, score)
+    proposals = _repainted(threat, dice, x, point if tries == 1 else point.repeat_interleave(tries, dim=0))
+    scores, chosen = _score(searcher.logits(proposals), y, rivals).view(-1, tries).max(1)
+    if tries > 1:
+        proposals = proposals[chosen + tries * torch.arange(len(point), device=x.device)]
+    return keep_better(proposals, scores, point, score)
 
 
 def _repainted(threat: Threat, dice: Tensor, x: Tensor, point: Tensor) -> Tensor:

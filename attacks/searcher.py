@@ -94,9 +94,10 @@ class Searcher:
         return tuple(torch.cat(outputs) for outputs in zip(*parts, strict=True))
 
     def _padded(self, count: int) -> int:
+        power_of_two = 1 << (count - 1).bit_length()
         if self.replays and count:
-            return min(self.rows, max(32, 1 << (count - 1).bit_length()))
-        grain = max(1, self.rows // 16)
+            return min(self.rows, max(32, power_of_two))
+        grain = max(1, min(self.rows // 16, max(4, power_of_two // 8)))
         return min(self.rows, -(-count // grain) * grain)
 
     def _laid_out(self, x: Tensor) -> Tensor:

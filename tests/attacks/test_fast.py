@@ -61,7 +61,7 @@ def test_batches_come_in_a_few_shapes():
 
     fast(model, threat("l2"), *examples(model, 300), Searcher(counted, 256))
     assert 256 in sizes
-    assert all(size % 16 == 0 for size in sizes)
+    assert all(size % (16 if size > 96 else 4) == 0 for size in sizes)
 
 
 @pytest.mark.parametrize(
