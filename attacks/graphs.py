@@ -1,5 +1,6 @@
 """Replaying a function's GPU kernels as a CUDA graph, which removes the cost of launching them."""
 
+import gc
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -63,6 +64,12 @@ class GraphCache:
     ) -> tuple[torch.cuda.CUDAGraph, list[Any], _Tensors]:
         slots = [a.detach().clone() if isinstance(a, Tensor) else a for a in arguments]
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            outputs = function(*slots)
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an earlier graph in the middle of a capture would spoil it
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                outputs = function(*slots)
+        finally:
+            if collecting:
+                gc.enable()
         return graph, slots, outputs
