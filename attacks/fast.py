@@ -86,6 +86,9 @@ class _Attack:
         self._gradients(pairs.nearest(0.4), 8, self._clean)
         self._gradients(pairs.nearest(0.15), 25, self._random)
         self._gradients(pairs.nearest(0.02), 100, self._random)
+        # What is still this near sits on a local summit: more steps do nothing, and another way up may.
+        self._gradients(pairs.nearest(0.05).repeat(4), 25, self._corner)
+        self._gradients(pairs.nearest(0.05), 50, self._random, self._softened(30))
 
     def probe(self) -> tuple[float, float]:
         """On the nearest pairs, as shares of the gain: how far apart restarts end, and what chance adds to the best."""
@@ -130,13 +133,15 @@ class _Attack:
     def _wave(self, reach: float, most: int, sharpness: float, by_chance: bool) -> None:
         """Searches that fail in different ways, the costly ones on the nearest pairs only."""
         pairs = self.pairs
-        softened = self.searcher.on(soft_relus(self.searcher.network, sharpness))
-        self._gradients(pairs.nearest(2 * reach, 2 * most), 50, self._random, softened)
+        self._gradients(pairs.nearest(2 * reach, 2 * most), 50, self._random, self._softened(sharpness))
         if by_chance:
             self._chance(pairs.nearest(reach, most), 600, pairs.best_points)
         self._gradients(pairs.nearest(reach, most), 100, self._corner)
         if by_chance:
             self._chance(pairs.nearest(reach, max(1, most // 2)), 2000, self._corner)
+
+    def _softened(self, sharpness: float) -> Searcher:
+        return self.searcher.on(soft_relus(self.searcher.network, sharpness))
 
     def _gradients(
         self, pairs: Tensor, steps: int, start: Callable[[Tensor], Tensor], searcher: Searcher | None = None

@@ -66,16 +66,19 @@ class Pairs:
         return points
 
     def attack(self, searcher: Searcher, pairs: Tensor, search: Search, start: Callable[[Tensor], Tensor]) -> Tensor:
-        """Run `search` on the pairs from `start(pairs)`, judge what it finds, and return the margins it reached."""
+        """Run `search` on the pairs from `start(pairs)`, judge what it finds, and return the margins it reached.
+
+        A pair that has been tried before may be listed several times, for restarts side by side.
+        """
         reached = []
         for batch in pairs.split(4 * searcher.rows) if len(pairs) else []:
             examples = batch // self.targets
             x, y = self.x[examples], self.y[examples]
             rivals = self._rank[examples] == (batch % self.targets)[:, None]
             points, margins = searcher.in_batches(search, x, y, rivals, start(batch))
+            self.best.scatter_reduce_(0, batch, margins.nan_to_num(-torch.inf), "amax")
             better = (margins >= self.best[batch]) | ~self.tried[batch]
             self._points[batch[better]] = points[better]
-            self.best[batch] = torch.maximum(self.best[batch], margins)
             self.tried[batch] = True
 
             near = (-margins <= _WORTH_JUDGING * (margins - self.clean[batch])).nonzero()[:, 0]
