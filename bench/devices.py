@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from bench.errors import UsageError
+from bench.leaderboards.text import counted
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -37,7 +38,7 @@ def describe_device(device: torch.device) -> str:
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"CPU ({name}, {torch.get_num_threads()} threads)"
+    return f"CPU ({name}, {counted(torch.get_num_threads(), 'thread')})"
 
 
 def derived_seed(*parts: object) -> int:

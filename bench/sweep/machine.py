@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.leaderboards.text import counted
+
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -21,10 +23,6 @@ class Layout:
         place = f"{gpus} GPUs" if gpus > 1 else "the CPU" if self.device == "cpu" else self.device
         each = " each" if workers > 1 else ""
         return f"{counted(workers, 'worker')} on {place}, with {counted(self.threads, 'thread')}{each}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def lay_out(device: str | None, workers: int) -> Layout:

@@ -8,13 +8,14 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.files import locked
+from bench.leaderboards.text import counted
 from bench.progress import SILENT, Progress
 from bench.ranking import leaderboard
 from bench.settings import by_field_name, whole
 from bench.sweep.cells import Cell
 from bench.sweep.grid import Grid, expand
 from bench.sweep.job import Job
-from bench.sweep.machine import counted, lay_out
+from bench.sweep.machine import lay_out
 from bench.sweep.naming import refuse_other_run
 from bench.sweep.pool import run_locally
 from bench.sweep.report import CellReport, SweepReport
