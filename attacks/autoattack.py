@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import AttackError
+from bench.errors import AttackError
+from bench.norms import NORMS, peak
+
 from .searcher import Network, Searcher, Tensors
 from .shortcuts import shortcuts
-from .threat import Threat, peak
+from .threat import Threat
 
 _STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
-_SMALLEST_L2_SQUARE = 5
 
 
 def stages(classes: int) -> tuple[str, ...]:
@@ -34,10 +35,13 @@ def image_shape(shape: tuple[int, ...], norm: str) -> tuple[int, ...]:
         size = torch.Size(shape).numel()
         height = max(side for side in range(1, int(size**0.5) + 1) if size % side == 0)
         shape = (1, height, size // height) if height > 1 else (size, 1, 1)
-    if norm == "l2" and min(shape[1:]) < _SMALLEST_L2_SQUARE:
+    geometry = NORMS[norm]
+    if geometry.peer_name is None:
+        raise AttackError(f"AutoAttack has no {geometry.symbol} version. Use --suite fast.")
+    if min(shape[1:]) < geometry.smallest_side_for_square:
         raise AttackError(
-            f"AutoAttack's ℓ2 Square needs images of at least {_SMALLEST_L2_SQUARE} pixels a side, and these inputs "
-            f"make {shape[1]}×{shape[2]}. Use --suite fast."
+            f"AutoAttack's {geometry.symbol} Square needs images of at least {geometry.smallest_side_for_square} "
+            f"pixels a side, and these inputs make {shape[1]}×{shape[2]}. Use --suite fast."
         )
     return shape
 
@@ -54,7 +58,7 @@ def run_stage(
             return logits + 0 * images.flatten(1)[:, :1]  # a model that cuts the graph has zero gradients
         return logits.clone()  # AutoAttack edits logits in place
 
-    attack = AutoAttack(model, norm=threat.norm.capitalize(), eps=threat.eps, seed=seed, device=x.device)
+    attack = AutoAttack(model, norm=threat.geometry.peer_name, eps=threat.eps, seed=seed, device=x.device)
     attack.attacks_to_run = [stage]
     attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
     checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # or one dynamic model would taint every later one

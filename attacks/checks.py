@@ -3,7 +3,6 @@
 Each check returns plain sentences by flag code, and nothing when all is well.
 """
 
-import math
 from collections import Counter
 from dataclasses import replace
 
@@ -55,7 +54,7 @@ def check_gradients(
             "look more robust than it is."
         )
 
-    everything = 1.0 if threat.norm == "linf" else math.sqrt(x[0].numel())
+    everything = float(threat.geometry.size(torch.ones(1, x[0].numel(), dtype=torch.float64)))
     left = survivors(everything, 10, x, y)
     if left.any() and (count := int(survivors(everything, 100, x[left], y[left]).sum())) > len(y) / 20:
         doubts["unbounded_attack_fails"] = (

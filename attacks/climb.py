@@ -8,10 +8,12 @@ import math
 import torch
 from torch import Tensor
 
+from bench.norms import per_example
+
 from . import signals
 from .pgd import keep_better
 from .searcher import Searcher, Tensors
-from .threat import Threat, length, per_example, unit
+from .threat import Threat
 
 _MOST_TRIES, _ROWS_WORTH_A_CALL = 8, 96
 
@@ -111,8 +113,4 @@ def _repainted(threat: Threat, dice: Tensor, x: Tensor, point: Tensor) -> Tensor
         window, signs = inside[0][:, None, :, None] & inside[1][:, None, None, :], signs[:, :, None, None]
     else:
         window, signs = inside[0].reshape(x.shape), per_example(signs, x)
-    if threat.norm == "linf":
-        return torch.where(window, (x + threat.eps * signs).clamp_(0, 1), point)
-    # Push by a fraction of the radius, then return to the sphere.
-    change = point - x + 0.25 * threat.eps * unit(window * signs)
-    return threat.project(x + change * (threat.eps / length(change).clamp_min(1e-30)), x)
+    return threat.geometry.repainted(threat.eps, x, point, window, signs)

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bench.norms import per_example
+
 from . import signals
 from .searcher import Searcher, Tensors
-from .threat import Threat, per_example
+from .threat import Threat
 
 Signal = Callable[[Tensor, Tensor], Tensor]
 

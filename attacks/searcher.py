@@ -41,6 +41,12 @@ class Searcher:
     def replays(self) -> bool:
         return self._graphs is not None
 
+    @property
+    def levers(self) -> list[str]:
+        """The precision and the speed-ups in use now, for the record."""
+        switches = {"compiled": self.compiled, "graphs": self.replays}
+        return [*getattr(self.network, "levers", ["fp32"]), *(name for name, on in switches.items() if on)]
+
     def on(self, network: Network) -> "Searcher":
         """A searcher like this one for a variant of its network, which is not worth compiling."""
         return Searcher(network, self.rows, graphs=self.replays, channels_last=self.channels_last)

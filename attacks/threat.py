@@ -1,34 +1,15 @@
-"""The two threat models. A norm gives an attack three things: a start, a direction and a projection."""
+"""A threat model: the ball that an attack may search."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bench.norms import NORMS, Norm
+
 # How far outside the ball fp32 rounding can leave a point that was projected onto it.
 _RELATIVE_SLACK = 1e-5
 _PIXEL_SLACK = 2**-23
-
-
-def per_example(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one value per example so that it broadcasts over `like`."""
-    return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def length(x: Tensor) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
-    return lengths
-
-
-def peak(x: Tensor) -> Tensor:
-    return x.abs().amax(dim=tuple(range(1, x.ndim)), keepdim=True)
-
-
-def unit(x: Tensor) -> Tensor:
-    """Each example at ℓ2 length one, however small it was; zero stays zero."""
-    # Squares of a tiny gradient underflow, so bring its largest entry to one first.
-    x = x / peak(x).clamp_min(torch.finfo(x.dtype).tiny)
-    return x / length(x).clamp_min(torch.finfo(x.dtype).tiny)
 
 
 @dataclass(frozen=True)
@@ -40,31 +21,23 @@ class Threat:
     step: float
     steps: int
 
-    def start(self, like: Tensor, generator: torch.Generator) -> Tensor:
+    @property
+    def geometry(self) -> Norm:
+        return NORMS[self.norm]
+
+    def start(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """A random perturbation for each example."""
-        noise = torch.empty_like(like)
-        if self.norm == "linf":
-            return noise.uniform_(-self.eps, self.eps, generator=generator)
-        radius = like.new_empty(len(like)).uniform_(0, self.eps, generator=generator)
-        return unit(noise.normal_(generator=generator)) * per_example(radius, like)
+        return self.geometry.start(like, self.eps, generator)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The steepest move of size one. An undefined gradient moves nothing."""
-        if self.norm == "linf":
-            return gradient.sign()
-        return unit(gradient.nan_to_num(0.0))
+        return self.geometry.direction(gradient)
 
     def project(self, point: Tensor, x: Tensor) -> Tensor:
-        change = point - x
-        if self.norm == "linf":
-            change.clamp_(-self.eps, self.eps)
-        else:
-            change *= (self.eps / length(change).clamp_min(torch.finfo(x.dtype).tiny)).clamp_max(1)
-        return change.add_(x).clamp_(0, 1)
+        return self.geometry.project(point - x, self.eps).add_(x).clamp_(0, 1)
 
     def contains(self, point: Tensor, x: Tensor) -> Tensor:
         """Which points are legal, measured in fp64. NaN is not."""
         point, x = point.cpu().double().flatten(1), x.cpu().double().flatten(1)
-        change = ((point - x).abs() - _PIXEL_SLACK).clamp_min(0)
-        size = change.amax(1) if self.norm == "linf" else change.norm(dim=1)
+        size = self.geometry.size(((point - x).abs() - _PIXEL_SLACK).clamp_min(0))[:, 0]
         return (size <= self.eps * (1 + _RELATIVE_SLACK)) & (point.amin(1) >= 0) & (point.amax(1) <= 1)

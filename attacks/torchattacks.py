@@ -1,7 +1,6 @@
 """Any attack of the torchattacks package, by name."""
 
 import ast
-import difflib
 import inspect
 import random
 import re
@@ -15,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import AttackError
+from bench.errors import AttackError
+from bench.wording import guess_or_choices
+
 from .searcher import Network
 from .threat import Threat
 
@@ -30,7 +31,7 @@ class NamedAttack:
 
     def run(self, network: Network, threat: Threat, x: Tensor, y: Tensor, classes: int, seed: int) -> Tensor:
         """The attack is told the threat as far as it has parameters for it. Its points may lie anywhere."""
-        known = {"eps": threat.eps, "norm": threat.norm.capitalize(), "n_classes": classes, "seed": seed}
+        known = {"eps": threat.eps, "norm": threat.geometry.peer_name, "n_classes": classes, "seed": seed}
         accepted = inspect.signature(self.kind).parameters
         if "eps" in accepted and "steps" in accepted:
             known["alpha"] = threat.step
@@ -96,10 +97,7 @@ def named_attack(spec: str) -> NamedAttack:
 
 def _one_of(word: str, known: list[str], complaint: str) -> str:
     if word not in known:
-        close = difflib.get_close_matches(word, known, n=1)
-        raise AttackError(
-            f"{complaint} '{word}'. " + (f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}.")
-        )
+        raise AttackError(f"{complaint} '{word}'. {guess_or_choices(word, known)}")
     return word
 
 

@@ -1,29 +1,13 @@
 """The judge of every attack: the user's unmodified model, in fp32."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
-from .errors import AttackError
+from bench.errors import AttackError
+
+from .precision import full_precision
 from .searcher import Network
 from .threat import Threat
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """True fp32: by default a recent NVIDIA GPU convolves with ten bits of mantissa."""
-    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
 
 
 class Judge:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bench.evaluation.checkpoints import evaluate_checkpoint
     from bench.evaluation.in_memory import evaluate
     from bench.leaderboards.record import Result
+    from bench.loading import load
     from bench.ranking import leaderboard
     from bench.speed.report import measure_speed
     from bench.sweep.running import run_sweep
@@ -22,6 +23,7 @@ __all__ = [
     "evaluate",
     "evaluate_checkpoint",
     "leaderboard",
+    "load",
     "measure_speed",
     "run_sweep",
     "train",
@@ -33,6 +35,7 @@ _HOMES = {
     "evaluate": "evaluation.in_memory",
     "evaluate_checkpoint": "evaluation.checkpoints",
     "leaderboard": "ranking",
+    "load": "loading",
     "measure_speed": "speed.report",
     "run_sweep": "sweep.running",
     "train": "training.loop",

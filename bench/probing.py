@@ -4,16 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from bench.errors import UsageError
-from bench.models.wording import dimensions
+from bench.hardware.memory import out_of_memory
+from bench.wording import dimensions
 
 _COMMON_SHAPES = [(3, 32, 32), (1, 28, 28), (3, 64, 64), (3, 96, 96), (3, 224, 224), (1, 8, 8), (784,), (3072,)]
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
-# How the CPU's allocator, MPS, cuBLAS and cuDNN say it: none of them raises torch.OutOfMemoryError.
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
-
-
-def out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def class_count(model: nn.Module, x: Tensor, classes: int) -> int:

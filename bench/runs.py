@@ -32,6 +32,10 @@ class Run:
     def state_path(self) -> Path:
         return self.folder / "resume.safetensors"
 
+    @property
+    def search_path(self) -> Path:
+        return self.folder / "search.json"
+
     def checkpoint(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
@@ -42,6 +46,11 @@ class Run:
         except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise UsageError(f"{self.folder} is not a run folder: it has no readable config.json of ours.") from None
         return config
+
+    def search(self) -> dict[str, Any] | None:
+        """The fields of a `SearchInfo`, if a sweep's search chose this run's settings."""
+        found: dict[str, Any] | None = json.loads(self.search_path.read_bytes()) if self.search_path.exists() else None
+        return found
 
     def history(self) -> History:
         """One entry per finished epoch."""

@@ -1,32 +1,25 @@
 """Settings as users type them. One table of fields serves the flags, TOML files and Python keywords."""
 
 import dataclasses
-import difflib
 import math
 import shlex
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.errors import UsageError
+from bench.norms import NORMS, norm_named
+from bench.wording import guess_or_choices
 
 Parser = Callable[[Any], Any]
 _T = TypeVar("_T")
-
-# By norm: the default radius and step.
-THREATS = {"l2": (128 / 255, 15 / 255), "linf": (8 / 255, 2 / 255)}
 
 
 def setting(default: Any, parse: Parser, help: str, group: str = "", *, repeatable: bool = False) -> Any:
     metadata = {"parse": parse, "help": help, "group": group, "repeatable": repeatable}
     return dataclasses.field(default=default, metadata=metadata)
-
-
-def did_you_mean(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
 
 
 def number(low: float = 0, high: float = 1e30, *, above: bool = False) -> Parser:
@@ -60,7 +53,7 @@ def choice(*names: str, **aliases: str) -> Parser:
         name = str(value).strip().lower().replace("_", "-")
         name = aliases.get(name.replace("-", ""), name)
         if name not in names:
-            raise ValueError(did_you_mean(name, names))
+            raise ValueError(guess_or_choices(name, names))
         return name
 
     return parse
@@ -76,7 +69,8 @@ def text(value: Any) -> str:
     return str(value)
 
 
-norm_name = choice("l2", "linf", **{"2": "l2", "ℓ2": "l2", "inf": "linf", "linfinity": "linf", "ℓ∞": "linf"})
+def norm_name(value: Any) -> str:
+    return norm_named(value).name
 
 
 def field_name(key: str) -> str:
@@ -93,7 +87,7 @@ def parse_settings(kind: type[_T], given: Mapping[str, Any]) -> _T:
     for key, value in given.items():
         name = field_name(key)
         if name not in fields:
-            raise UsageError(f"There is no setting {key!r}. {did_you_mean(name, fields)}")
+            raise UsageError(f"There is no setting {key!r}. {guess_or_choices(name, fields)}")
         if value is None:
             continue
         try:
@@ -124,20 +118,25 @@ def by_field_name(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def radius_and_step(norm: str, eps: float | None, step: float | None) -> tuple[float, float]:
     """Fill in the defaults; given only a radius, the step keeps its ratio to it."""
-    usual_eps, usual_step = THREATS[norm]
-    eps = usual_eps if eps is None else eps
+    usual = NORMS[norm]
+    eps = usual.eps if eps is None else eps
     for name, size in [("radius", eps), ("step", step or 0)]:
-        if norm == "linf" and size > 1:
+        if size > usual.largest_radius:
             raise UsageError(
-                f"Pixels lie in [0, 1], so an ℓ∞ {name} of {size:g} is too large: did you mean {size:g}/255?"
+                f"Pixels lie in [0, 1], so an {usual.symbol} {name} of {size:g} is too large: "
+                f"did you mean {size:g}/255?"
             )
-    return eps, usual_step * (eps / usual_eps) if step is None else step
+    return eps, usual.step * (eps / usual.eps) if step is None else step
 
 
 def radius_warning(norm: str, eps: float) -> str | None:
-    if norm == "linf" and eps >= 0.5:
-        return f"Warning: an ℓ∞ radius of {spelled(eps)} can paint any image grey. The usual one is 8/255."
-    return None
+    usual = NORMS[norm]
+    if eps < usual.largest_radius / 2:
+        return None
+    return (
+        f"Warning: an {usual.symbol} radius of {spelled(eps)} can paint any image grey. "
+        f"The usual one is {spelled(usual.eps)}."
+    )
 
 
 def spelled(value: Any) -> str:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bench.norms import NORMS
+from bench.wording import counted
+
 from .comparisons import Comparison, FastAudit, audit_fast_attack, compare_optimisers
 from .entries import Entry, grouped, merge
 from .record import Result
 from .rows import Row, make_rows
-from .text import NORMS, counted, digest, radius, slug
+from .text import digest, radius, slug
 
 STRONGEST_FIRST = ("autoattack", "fast", "pgd20")
 FULL_EPOCHS = 200
@@ -32,7 +35,7 @@ class Board:
 
     @property
     def title(self) -> str:
-        return f"{self.data}, {NORMS[self.norm]}, ε = {radius(self.eps)}"
+        return f"{self.data}, {NORMS[self.norm].symbol}, ε = {radius(self.eps)}"
 
     @property
     def entries(self) -> list[Entry]:

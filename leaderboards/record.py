@@ -4,7 +4,9 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .errors import ResultError
+from bench.errors import ResultError
+from bench.norms import NORMS
+
 from .intervals import count_ones
 from .schema import build
 
@@ -45,6 +47,18 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class SearchInfo:
+    """How a sweep's search chose a recipe's settings."""
+
+    chosen: dict[str, Any]  # by setting
+    tried: dict[str, list[Any]]  # each setting's values, of those that this recipe reads
+    trials: int  # candidates trained
+    seeds: list[int]  # on which each candidate was trained
+    recipe: dict[str, Any]  # the settings in which the trials differed from the reported runs
+    validation: float  # the winner's robust accuracy in its trial, in percent
+
+
+@dataclass(frozen=True)
 class TrainingInfo:
     """How one of our own checkpoints was trained."""
 
@@ -57,6 +71,11 @@ class TrainingInfo:
     history: list[dict[str, float]]  # one entry per epoch; empty for a checkpoint outside its run folder
     last_pgd20: float | None = None  # PGD-20 test accuracy of the last checkpoint
     overfit: float | None = None  # 100 · (best − last) / best
+    # The rest are stored only where they are known.
+    code: dict[str, str] | None = None  # by setting (arch, method, inner, outer): the hash of the user's code
+    levers: list[str] | None = None  # the precision and speed-ups that training's attack really used
+    notes: list[str] | None = None  # what happened during the run that a reader should know
+    search: SearchInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,11 @@ class Result:
     autoattack_standard: bool = True  # false with 2 or 3 classes, where APGD-T is undefined
     training: TrainingInfo | None = None
     curve: list[list[float]] = field(default_factory=list)  # [ε, accuracy] pairs
+    code: dict[str, str] = field(default_factory=dict)  # hashes of the user's code: "network", and by attack
+    levers: dict[str, list[str]] = field(default_factory=dict)  # by attack: the precision and speed-ups really used
+    refused: dict[str, int] = field(default_factory=dict)  # by attack: its points outside the ball or [0, 1]
+    notes: dict[str, list[str]] = field(default_factory=dict)  # by attack: what it needed, or why it could not run
+    autoattack_version: str = "standard"  # or "rand", its authors' version for random models
 
     @property
     def examples(self) -> int:
@@ -90,7 +114,11 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"kind": KIND, "format": FORMAT, "examples": self.examples, "accuracy": self.accuracy}
-        return summary | asdict(self)
+        stored = summary | asdict(self)
+        if self.training:
+            unknown = [key for key in ("code", "levers", "notes", "search") if getattr(self.training, key) is None]
+            stored["training"] = {key: value for key, value in asdict(self.training).items() if key not in unknown}
+        return stored
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
@@ -101,7 +129,7 @@ class Result:
             raise ResultError(f"it has format {version} and this version reads up to {FORMAT}: upgrade bench")
         result: Result = build(cls, stored)
         result._check_outcomes()
-        if result.threat.norm not in ("l2", "linf") or not 0 <= result.threat.eps < math.inf:
+        if result.threat.norm not in NORMS or not 0 <= result.threat.eps < math.inf:
             raise ResultError(f"its threat ({result.threat.norm}, ε = {result.threat.eps}) is not one that bench has")
         summary, accuracy = build(dict[str, float], stored.get("accuracy"), "accuracy"), result.accuracy
         if stored.get("examples") != result.examples or summary.keys() != accuracy.keys():

@@ -6,7 +6,7 @@ from itertools import chain
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from .errors import ResultError
+from bench.errors import ResultError
 
 ACCEPTED: dict[type, set[type]] = {float: {float, int}}  # JSON does not tell 1 from 1.0
 NAMES = {

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .errors import ResultError
+from bench.errors import ResultError
+
 from .record import Result
 
 SUFFIX = ".result.json"

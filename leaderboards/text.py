@@ -6,8 +6,6 @@ import re
 import unicodedata
 from typing import Any
 
-NORMS = {"l2": "ℓ2", "linf": "ℓ∞"}
-
 
 def plain(text: str) -> str:
     """One line, without the control characters that would steer a terminal or end a table row."""
@@ -43,7 +41,3 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

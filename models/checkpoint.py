@@ -9,9 +9,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from .errors import ModelError
+from bench.errors import ModelError
+from bench.wording import cause
+
 from .normalization import Normalization
-from .wording import cause
 
 FORMAT = 1
 _CARD_ENTRY = "bench"  # a single entry, because safetensors writes several in a random order

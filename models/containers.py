@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .wording import did_you_mean, listing
+from bench.errors import ModelError
+from bench.wording import did_you_mean, listing
 
 Weights = dict[str, Tensor]
 

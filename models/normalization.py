@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
-from .wording import did_you_mean, dimensions
+from bench.errors import ModelError
+from bench.wording import did_you_mean, dimensions
 
 
 @dataclass(frozen=True)

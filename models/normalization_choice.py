@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .errors import ModelError
+from bench.errors import ModelError
+from bench.wording import cause, dimensions
+
 from .normalization import NAMED, NONE, Normalization, Normalized
-from .wording import cause, dimensions
 
 _BY_CHANNELS = {3: ("cifar10", "cifar10-narrow", "cifar100", "imagenet", "half"), 1: ("mnist", "half")}
 _BATCH, _ROUND = 50, 100

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from bench.errors import ModelError
+from bench.wording import cause, did_you_mean, dimensions
+
 from . import small_networks
-from .errors import ModelError
 from .resnets import PreActResNet18, ResNet, WideResNet
 from .timm_models import fresh_timm_network
 from .user_code import load_callable
-from .wording import cause, did_you_mean, dimensions
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
 _SMALL = {

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from .errors import ModelError
+from bench.errors import ModelError
 
 
 def small_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:

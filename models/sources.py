@@ -6,9 +6,11 @@ from pathlib import Path
 
 from torch import nn
 
+from bench.errors import ModelError
+from bench.wording import dimensions, listing
+
 from .checkpoint import Card
 from .containers import Weights, find_weights
-from .errors import ModelError
 from .model_source import ImageFormat, ModelSource
 from .normalization import NONE, Normalization
 from .recognition import assumptions, recognise
@@ -16,7 +18,6 @@ from .registry import build_network, build_user_network, is_user_code
 from .state_dicts import load_weights, split_normalization, statistics_keys, stored_classes, without_attacker
 from .timm_models import pretrained_timm_network
 from .weight_files import read_file
-from .wording import dimensions, listing
 from .zoo import open_zoo_model
 
 __all__ = ["ImageFormat", "ModelSource", "open_model"]

@@ -6,10 +6,11 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
+from bench.errors import ModelError
+from bench.wording import dimensions, listing
+
 from .containers import Weights
-from .errors import ModelError
 from .normalization import Normalization
-from .wording import dimensions, listing
 
 _WRAPPERS = {"module", "_orig_mod"}  # DataParallel and torch.compile, at any depth
 _STATISTICS = [("new_mean", "new_std"), ("mean", "std"), ("mu", "sigma"), ("_mean", "_std"), ("means", "stds")]

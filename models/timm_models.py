@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .errors import ModelError
-from .wording import cause, did_you_mean, dimensions
+from bench.errors import ModelError
+from bench.wording import cause, did_you_mean, dimensions
 
 
 def fresh_timm_network(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:

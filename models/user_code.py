@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .errors import ModelError
-from .wording import cause, did_you_mean
+from bench.errors import ModelError
+from bench.wording import cause, did_you_mean
 
 
 def load_callable(spec: str) -> Callable[..., Any]:

@@ -15,10 +15,11 @@ import safetensors
 import torch
 from torch.torch_version import TorchVersion
 
+from bench.errors import ModelError
+from bench.wording import cause
+
 from .checkpoint import Card, read_card
-from .errors import ModelError
 from .user_code import allow_imports_from
-from .wording import cause
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _RESAVE = "re-save it with torch.save(model.state_dict(), FILE), or pass --trust-pickle if you trust its author"

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LINKED = ("attacks", "models", "leaderboards")
+LEAVES = ("bench.errors.", "bench.wording.", "bench.norms.", "bench.suites.")
 
 
 def imports(folder):
@@ -37,7 +38,14 @@ def imports(folder):
 def test_imports_go_one_way(folder, forbidden):
     names = set(imports(folder))
     assert names
-    assert not [name for name in names if name.startswith(forbidden)]
+    assert not [name for name in names if name.startswith(forbidden) and not name.startswith(LEAVES)]
+
+
+def test_the_modules_that_any_folder_may_import_load_nothing_else():
+    modules = [leaf.rstrip(".") for leaf in LEAVES]
+    script = f"import sys, {', '.join(modules)}; print(*(m for m in sys.modules if m.startswith(('bench.', 'torch'))))"
+    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert sorted(loaded.split()) == sorted(modules)
 
 
 def test_the_wheel_holds_everything_under_one_name(tmp_path):

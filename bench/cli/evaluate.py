@@ -6,7 +6,8 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from bench.cli.flags import add_settings, given_settings
-from bench.evaluation.settings import NORM_SYMBOLS, EvalSettings
+from bench.evaluation.settings import EvalSettings
+from bench.norms import NORMS
 from bench.settings import spelled
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _show(result: Result, console: Console) -> None:
     from rich import box
     from rich.table import Table
 
-    norm = NORM_SYMBOLS[result.threat.norm]
+    norm = NORMS[result.threat.norm].symbol
     heading = f"{result.name} on {result.data.name}, {norm} ε = {spelled(result.threat.eps)}"
     console.print(f"\n{heading}", style="bold", soft_wrap=True)
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from bench import __version__
-from bench.attacks.errors import AttackError
 from bench.cli import demo, evaluate, leaderboard, speed, sweep, train
 from bench.errors import RunError, UsageError
-from bench.leaderboards.errors import ResultError
-from bench.models.errors import ModelError
-from bench.settings import did_you_mean
+from bench.wording import guess_or_choices
 
 _COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "sweep": sweep, "leaderboard": leaderboard, "speed": speed}
 
@@ -39,7 +36,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
 def _run(words: list[str]) -> int:
     parser, commands = _parser()
     if words and not words[0].startswith("-") and words[0] not in commands:
-        raise UsageError(f"There is no command {words[0]!r}. {did_you_mean(words[0][:4].lower(), commands)}")
+        raise UsageError(f"There is no command {words[0]!r}. {guess_or_choices(words[0][:4].lower(), commands)}")
     if words[:2] == ["eval", "checkpoint"] and len(words) > 2 and not words[2].startswith("-"):
         del words[1]
     args, unknown = parser.parse_known_args(words)
@@ -48,7 +45,7 @@ def _run(words: list[str]) -> int:
         return 2
     if unknown:
         flags = [flag for flag in commands[args.command]._option_string_actions if flag.startswith("--")]
-        guess = did_you_mean(unknown[0].partition("=")[0].lower(), flags)
+        guess = guess_or_choices(unknown[0].partition("=")[0].lower(), flags)
         hint = guess if guess.endswith("?") else f"See bench {args.command} --help."
         raise UsageError(f"bench {args.command} does not take {unknown[0]}. {hint}")
     status: int = _COMMANDS[args.command].run(args)
@@ -60,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
-    except (UsageError, AttackError, ModelError, ResultError) as error:
+    except UsageError as error:
         return _fail(f"Error: {error}", 2)
     except RunError as error:
         return _fail(f"Error: {error}", 1)

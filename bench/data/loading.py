@@ -1,6 +1,5 @@
 """From what the user typed after `--data` to a data set."""
 
-import difflib
 import math
 import re
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from bench.data.named import NAMES, read_digits, read_torchvision
 from bench.data.npz import read_npz, read_training_npz
 from bench.data.split import ArraySplit, Dataset, Split
 from bench.errors import UsageError
+from bench.wording import closest
 
 __all__ = ["dataset_name", "load_dataset", "load_extra", "split_from_arrays"]
 
@@ -94,8 +94,7 @@ def _reading(source: str) -> Iterator[Path]:
 def _not_found(source: str, path: Path) -> str:
     beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     known = () if path.suffix or len(path.parts) > 1 else NAMES
-    close = difflib.get_close_matches(source.lower(), known, 1) or [
-        str(path.parent / name) for name in difflib.get_close_matches(path.name, beside, 1, 0.8)
-    ]
-    hint = f"did you mean {close[0]}?" if close else f"give a path or one of {', '.join(NAMES)}."
+    neighbour = closest(path.name, beside, 0.8)
+    close = closest(source, known) or (neighbour and path.parent / neighbour)
+    hint = f"did you mean {close}?" if close else f"give a path or one of {', '.join(NAMES)}."
     return f"There is no data set, file or folder {source!r}; {hint}"

@@ -12,14 +12,16 @@ from bench.attacks import autoattack
 from bench.attacks.fast import fast_attack
 from bench.attacks.pairs import MOST_TARGETS
 from bench.attacks.pgd import worst_iterate
+from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
 from bench.attacks.threat import Threat
 from bench.attacks.torchattacks import NamedAttack
-from bench.attacks.verify import Judge, full_precision
-from bench.evaluation.settings import SUITES, EvalSettings
+from bench.attacks.verify import Judge
+from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
+from bench.hardware.tuning import batch_rows, evaluation_dtype, pgd_dtype, tune, untuned
 from bench.progress import SILENT, Progress
-from bench.tuning import batch_rows, evaluation_dtype, pgd_dtype, tune, untuned
+from bench.suites import SUITES
 
 # For deciding whether to compile: a typical example's passes, with half of the examples robust.
 _PASSES = {"pgd20": 30, "fast": 40, "autoattack": 5000}

@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from bench.cluster import Cluster
-from bench.devices import derived_seed
 from bench.errors import RunError
 from bench.evaluation.journal import Entry, Journal
-from bench.probing import out_of_memory
+from bench.hardware.cluster import Cluster
+from bench.hardware.devices import derived_seed
+from bench.hardware.memory import out_of_memory
 from bench.progress import Progress
 
 _T = TypeVar("_T")

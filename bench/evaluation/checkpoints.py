@@ -10,8 +10,6 @@ from typing import Any
 import torch
 
 from bench.attacks.torchattacks import named_attack
-from bench.cluster import Cluster, joined
-from bench.devices import choose_device, describe_device, own_random_state
 from bench.errors import UsageError
 from bench.evaluation.adversarial import check_room, save_adversarial
 from bench.evaluation.batches import explaining_memory
@@ -19,11 +17,14 @@ from bench.evaluation.journal import journal_for, short_hash
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.opening import Opened, open_subject
 from bench.evaluation.pictures import plot_curve, plot_examples
-from bench.evaluation.settings import NORM_SYMBOLS, EvalSettings
+from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
 from bench.files import write_json
-from bench.leaderboards.record import Result, TrainingInfo
+from bench.hardware.cluster import Cluster, joined
+from bench.hardware.devices import choose_device, describe_device, own_random_state
+from bench.leaderboards.record import Result, SearchInfo, TrainingInfo
 from bench.leaderboards.store import SUFFIX
+from bench.norms import NORMS
 from bench.progress import SILENT, Progress
 from bench.runs import Run
 from bench.settings import command_line, parse_settings, spelled
@@ -54,7 +55,7 @@ def evaluate_checkpoint(
         stack.enter_context(cluster.owning(folder))
         progress.note(
             f"Evaluating {source} on {len(subject.examples):,} examples of {subject.about_data.name}, "
-            f"{NORM_SYMBOLS[subject.threat.norm]} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
+            f"{NORMS[subject.threat.norm].symbol} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
         )
 
         journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
@@ -117,6 +118,10 @@ def _training(run: Run, opened: Opened, best_pgd20: float, last_pgd20: float) ->
         history=history,
         last_pgd20=last_pgd20,
         overfit=100 * (best_pgd20 - last_pgd20) / best_pgd20 if best_pgd20 else None,
+        code=config.get("code"),
+        levers=config.get("levers"),
+        notes=config.get("notes"),
+        search=SearchInfo(**search) if (search := run.search()) else None,
     )
 
 

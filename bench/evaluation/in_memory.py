@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from bench.attacks.modes import eval_mode
-from bench.cluster import ALONE
 from bench.data.loading import split_from_arrays
 from bench.data.split import Dataset
-from bench.devices import choose_device, own_random_state
 from bench.errors import UsageError
 from bench.evaluation.batches import explaining_memory
 from bench.evaluation.journal import Journal
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject, chosen_examples, chosen_threat, describe_model, first_inputs
+from bench.hardware.cluster import ALONE
+from bench.hardware.devices import choose_device, own_random_state
 from bench.leaderboards.record import Result
 from bench.models.normalization import NONE, Normalized, parse_normalization
 from bench.probing import class_count

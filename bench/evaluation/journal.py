@@ -13,10 +13,10 @@ from torch import Tensor
 
 from bench import __version__
 from bench.attacks.verify import Judge
-from bench.devices import generator_for
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
 from bench.files import write_file
+from bench.hardware.devices import generator_for
 
 _FORMAT = 1
 
@@ -66,8 +66,16 @@ def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
     """The journal of this very model, data and settings, or an empty one."""
     model = subject.about_model
     identity = short_hash(
-        (_FORMAT, __version__, model.sha256, model.arch, model.normalization, _code(subject.model)),
-        (subject.about_data.sha256, subject.threat),
+        (
+            _FORMAT,
+            __version__,
+            model.sha256,
+            model.arch,
+            model.normalization,
+            _code(subject.model),
+            subject.code_sha256,
+        ),
+        (subject.code_sha256, subject.about_data.sha256, subject.threat),
         (settings.seed, settings.batch_size, settings.plain, bool(settings.save_adversarial)),
     )
     journal = Journal(out / ".progress" / identity)

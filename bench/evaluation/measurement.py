@@ -12,15 +12,16 @@ from torch import Tensor
 from bench import __version__
 from bench.attacks import autoattack, checks
 from bench.attacks.torchattacks import NamedAttack, named_attack
-from bench.cluster import Cluster
-from bench.devices import describe_device
 from bench.evaluation.attackers import Attacker, Attackers
 from bench.evaluation.batches import Batches
 from bench.evaluation.journal import Entry, Journal
-from bench.evaluation.settings import SUITES, EvalSettings
+from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
+from bench.hardware.cluster import Cluster
+from bench.hardware.devices import describe_device
 from bench.leaderboards.record import Flag, Result, ThreatInfo
 from bench.progress import Progress
+from bench.suites import SUITES
 
 _CHECKED = 32
 PICTURED, PICTURED_AMONG = 8, 100
@@ -35,7 +36,7 @@ class Measurement:
         self._attackers = Attackers(subject, settings, progress)
         self._batches = Batches(journal, settings.seed, cluster, progress, self._attackers.shrink)
         self._seconds: dict[str, float] = {}
-        self._doubts: checks.Doubts = {}
+        self._doubts: checks.Doubts = dict(subject.flags)
         self.breaks: dict[int, Tensor] = {}  # by example: a few to picture, or all of them if they are to be saved
         self.predictions = self._predict()
         self._correct = self.predictions == subject.examples.labels
@@ -86,6 +87,7 @@ class Measurement:
             command=command,
             autoattack_standard=autoattack.is_standard(subject.outputs),
             curve=curve,
+            code={"network": subject.code_sha256} if subject.code_sha256 else {},
         )
 
     def _predict(self) -> Tensor:

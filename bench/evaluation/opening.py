@@ -16,9 +16,9 @@ from bench.models.model_source import ImageFormat
 from bench.models.normalization import Normalization, Normalized, parse_normalization
 from bench.models.normalization_choice import choose_normalization
 from bench.models.sources import ModelSource, open_model
-from bench.models.wording import dimensions
 from bench.probing import class_count
 from bench.progress import Progress
+from bench.wording import dimensions
 
 _VALUES_TO_FIND_NORMALIZATION = 2**25
 

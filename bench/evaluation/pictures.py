@@ -7,9 +7,9 @@ from torch import Tensor
 
 from bench.attacks.verify import Judge
 from bench.evaluation.measurement import PICTURED, Measurement
-from bench.evaluation.settings import NORM_SYMBOLS
 from bench.figures import OTHER, ROBUST, image_sheet, panels, save_figure, stretched
 from bench.leaderboards.record import Result
+from bench.norms import NORMS
 from bench.settings import spelled
 
 
@@ -20,9 +20,9 @@ def plot_examples(path: Path, result: Result, measurement: Measurement) -> None:
         return
     x, _ = subject.batch(torch.tensor(shown))
     points = torch.stack([measurement.breaks[example] for example in shown]).to(x.device)
-    judge, norm = Judge(subject.model, 1), NORM_SYMBOLS[result.threat.norm]
+    judge, norm = Judge(subject.model, 1), NORMS[result.threat.norm].symbol
     change = (points - x).flatten(1)
-    sizes = torch.linalg.vector_norm(change, 2 if result.threat.norm == "l2" else torch.inf, dim=1).tolist()
+    sizes = subject.threat.geometry.size(change)[:, 0].tolist()
     factors = (0.5 / change.abs().amax(1)).tolist()
     clean = [f"example {example}\n{said}" for example, said in zip(shown, _predictions(judge, x), strict=True)]
     changes = [
@@ -48,7 +48,7 @@ def plot_curve(path: Path, result: Result) -> None:
     panel.plot(eps, best, "x", color=OTHER, ms=9, clip_on=False, label=f"best known at ε = {spelled(eps)}: {best:.1f}")
     ticks = [half * eps / 2 for half in range(round(2 * radii[-1] / eps) + 1)]
     panel.set_xticks(ticks, [_radius(tick, result) for tick in ticks])
-    norm = NORM_SYMBOLS[result.threat.norm]
+    norm = NORMS[result.threat.norm].symbol
     panel.set(xlabel=f"{norm} radius ε", ylabel="accuracy (%)", xlim=(0, 1.06 * radii[-1]), ylim=(0, 104))
     panel.legend(frameon=False)
     if result.flags:

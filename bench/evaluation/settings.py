@@ -3,16 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bench.data.settings import DataSettings
 from bench.settings import choice, norm_name, number, setting, switch, text, whole
+from bench.suites import SUITES
 
-# The attacks of each suite, after the clean pass.
-SUITES = {
-    "pgd": ("pgd20",),
-    "fast": ("pgd20", "fast"),
-    "standard": ("pgd20", "autoattack"),
-    "all": ("pgd20", "fast", "autoattack"),
-}
-NORM_SYMBOLS = {"l2": "ℓ2", "linf": "ℓ∞"}
 _M, _D, _T, _A, _R = "model", "data", "threat", "attacks", "output and running"
 
 
@@ -21,15 +15,13 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class EvalSettings:
+class EvalSettings(DataSettings):
     arch: str | None = setting(None, text, "a built-in name, timm:NAME or FILE.py:callable (read from the file)", _M)
     normalize: str | None = setting(None, text, "none, a name such as cifar10, or M,M,M/S,S,S (found by trial)", _M)
     key: str | None = setting(None, text, "which of several state dicts in the file to use", _M)
     trust_pickle: bool = setting(False, switch, "load a pickled model, which can run any code", _M)
 
     data: str | None = setting(None, text, "digits, a torchvision name, an .npz, class folders or .amat files", _D)
-    data_dir: str | None = setting(None, text, "where torchvision's data sets are kept", _D)
-    image_size: int | None = setting(None, whole(1), "resize a folder's images to this many pixels a side", _D)
     n: int | None = setting(None, whole(1), "use the first N test images (all)", _D)
 
     norm: str | None = setting(None, norm_name, "l2 or linf (the run's, else l2)", _T)
@@ -48,4 +40,5 @@ class EvalSettings:
     curve: bool = setting(False, switch, "plot PGD-20 accuracy against ε", _R)
     batch_size: int | None = setting(None, whole(1), "the most examples in one pass (by model and device)", _R)
     device: str | None = setting(None, text, "cpu, cuda, cuda:N or mps (the best there is)", _R)
+    capture: bool = setting(False, switch, "let a GPU replay your network as a graph, skipping its Python", _R)
     plain: bool = setting(False, switch, "turn the speed tuning off", _R)

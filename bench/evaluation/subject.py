@@ -1,7 +1,7 @@
 """What is evaluated: one model on some test examples under one threat."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from bench.attacks.threat import Threat
 from bench.data.split import Dataset, Split
 from bench.evaluation.settings import EvalSettings
 from bench.leaderboards.record import DataInfo, ModelInfo
+from bench.norms import DEFAULT_NORM
 from bench.progress import Progress
 from bench.settings import radius_and_step, radius_warning
 
@@ -23,6 +24,8 @@ class Subject:
     about_data: DataInfo
     outputs: int
     threat: Threat
+    flags: dict[str, str] = field(default_factory=dict)  # by code: reasons for doubt found on opening model and data
+    code_sha256: str | None = None  # of the user's files that define the network
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         x = self.examples.inputs(indices)
@@ -59,7 +62,7 @@ def first_inputs(examples: Split, settings: EvalSettings) -> Tensor:
 
 def chosen_threat(settings: EvalSettings, usual: dict[str, Any], progress: Progress) -> Threat:
     """`usual` is what is known of the model's own norm, ε and step. Each holds until a flag departs from it."""
-    norm = settings.norm or usual.get("norm") or "l2"
+    norm = settings.norm or usual.get("norm") or DEFAULT_NORM
     eps, step = settings.eps, settings.step
     if norm == usual.get("norm") and "eps" in usual and eps in (None, usual["eps"]):
         eps, step = usual["eps"], step or usual["step"]

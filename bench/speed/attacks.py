@@ -15,13 +15,13 @@ from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject, describe_model
 from bench.leaderboards.record import DataInfo
 from bench.models.registry import build_network
+from bench.norms import L2
 from bench.progress import SILENT
-from bench.settings import THREATS
 from bench.speed import peers
 from bench.speed.specimens import SHAPE, robust_specimen
 from bench.speed.timing import Comparison, Contender, interleaved
 
-_THREAT = Threat("l2", *THREATS["l2"], 20)
+_THREAT = Threat(L2.name, L2.eps, L2.step, 20)
 _TEST_SET = 10_000
 _PGD_EXAMPLES = {"cpu": 32, "cuda": 2048}
 _PEER_BATCH = 256

@@ -61,7 +61,7 @@ def autoattack(model: nn.Module, threat: Threat, x: Tensor, y: Tensor) -> Tensor
     """Which examples survive the standard evaluation, in one batch."""
     from pyautoattack import AutoAttack
 
-    attack = AutoAttack(model, norm=threat.norm.capitalize(), eps=threat.eps, seed=0, device=x.device)
+    attack = AutoAttack(model, norm=threat.geometry.peer_name, eps=threat.eps, seed=0, device=x.device)
     _, predicted = attack.run_standard_evaluation(x, y, batch_size=len(x))
     survives: Tensor = predicted == y
     return survives.cpu()

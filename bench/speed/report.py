@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from bench import __version__
-from bench.devices import choose_device, describe_device, own_random_state
 from bench.errors import UsageError
+from bench.hardware.devices import choose_device, describe_device, own_random_state
 from bench.progress import SILENT, Progress
-from bench.settings import did_you_mean
 from bench.speed import peers
 from bench.speed.attacks import AttackBench
 from bench.speed.keys import KEYS
 from bench.speed.steps import StepBench
 from bench.speed.timing import Comparison
+from bench.wording import guess_or_choices
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def measure_speed(
 ) -> SpeedReport:
     """Time the default paths against their peers. Nothing else should be running."""
     if unknown := [key for key in only if key not in KEYS]:
-        raise UsageError(f"There is no measurement {unknown[0]!r}. {did_you_mean(unknown[0], KEYS)}")
+        raise UsageError(f"There is no measurement {unknown[0]!r}. {guess_or_choices(unknown[0], KEYS)}")
     peers.torchattacks()
     chosen = choose_device(device)
     progress.note(f"Measuring on {describe_device(chosen)}.")

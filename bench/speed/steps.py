@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.attacks.threat import Threat
+from bench.hardware.tuning import autotuned_convolutions, pass_flops, training_dtype
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.speed import peers
@@ -16,7 +17,6 @@ from bench.speed.specimens import SHAPE
 from bench.speed.timing import Comparison, Contender, interleaved, seconds
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
-from bench.tuning import autotuned_convolutions, pass_flops, training_dtype
 
 _UPDATES_PER_EPOCH = 383
 # A CPU needs a minute for one step of 128 and its peer; a GPU needs many steps for a time worth reading.

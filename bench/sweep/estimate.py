@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from bench.data.loading import dataset_name
-from bench.devices import own_random_state
 from bench.errors import UsageError
+from bench.hardware.devices import own_random_state
 from bench.progress import Progress
 from bench.runs import Run
 from bench.sweep.cells import Cell

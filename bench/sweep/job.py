@@ -5,14 +5,9 @@ import traceback
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from bench.attacks.errors import AttackError
-from bench.errors import RunError, UsageError
-from bench.leaderboards.errors import ResultError
-from bench.models.errors import ModelError
+from bench.errors import BenchError
 from bench.progress import Progress
 from bench.sweep.cells import Cell
-
-_EXPLAINED = (UsageError, RunError, AttackError, ModelError, ResultError)
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Logged(Progress):
 def perform(job: Job, threads: int | None, progress: Progress) -> Failure | None:
     try:
         _train_and_evaluate(job, threads, progress)
-    except _EXPLAINED as error:
+    except BenchError as error:
         return Failure(str(error))
     except Exception as error:
         progress.note(traceback.format_exc())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.leaderboards.text import counted
+from bench.wording import counted
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -32,7 +32,7 @@ def lay_out(device: str | None, workers: int) -> Layout:
     """
     import torch
 
-    from bench.devices import choose_device
+    from bench.hardware.devices import choose_device
 
     chosen, cores = choose_device(device), usable_cores()
     gpus: Sequence[str | None] = [None]

@@ -1,6 +1,7 @@
 """A cell's cost in passes: one example through the network, forward or backward."""
 
-from bench.evaluation.settings import SUITES, EvalSettings
+from bench.evaluation.settings import EvalSettings
+from bench.suites import SUITES
 from bench.training.methods import method_row
 from bench.training.settings import TrainSettings
 

@@ -9,7 +9,7 @@ import torch
 from bench.attacks.torchattacks import named_attack
 from bench.data.loading import load_dataset
 from bench.data.split import Dataset
-from bench.devices import own_random_state
+from bench.hardware.devices import own_random_state
 from bench.progress import SILENT, Progress
 from bench.settings import radius_warning
 from bench.sweep.cells import Cell

@@ -8,7 +8,6 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.files import locked
-from bench.leaderboards.text import counted
 from bench.progress import SILENT, Progress
 from bench.ranking import leaderboard
 from bench.settings import by_field_name, whole
@@ -22,6 +21,7 @@ from bench.sweep.report import CellReport, SweepReport
 from bench.sweep.search import mean_validation, winner
 from bench.sweep.slurm import Slurm
 from bench.sweep.spec import FILTERS, listed, overridden, read_spec
+from bench.wording import counted
 
 
 def run_sweep(

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import RunError, UsageError
-from bench.settings import did_you_mean
 from bench.sweep.job import Failure, Job, Logged, perform
+from bench.wording import guess_or_choices
 
 _EXECUTORS = ("slurm", "local")
 _MOST_REQUEUES = 20
@@ -38,7 +38,7 @@ class Slurm:
         self.folder, self.options = out.resolve() / "slurm", dict(options)
         self.executor = str(self.options.pop("executor", "slurm")).lower()
         if self.executor not in _EXECUTORS:
-            raise UsageError(f"There is no executor {self.executor!r}. {did_you_mean(self.executor, _EXECUTORS)}")
+            raise UsageError(f"There is no executor {self.executor!r}. {guess_or_choices(self.executor, _EXECUTORS)}")
         if find_spec("submitit") is None:
             raise UsageError('--slurm needs submitit. In the source folder, run: pip install ".[slurm]"')
 

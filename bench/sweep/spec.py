@@ -7,8 +7,9 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
-from bench.settings import by_field_name, did_you_mean, read_toml
+from bench.settings import by_field_name, read_toml
 from bench.training.settings import CIRCUMSTANCES, TrainSettings
+from bench.wording import guess_or_choices
 
 Axes = dict[str, list[Any]]
 
@@ -58,7 +59,7 @@ def overridden(spec: Spec, given: Mapping[str, Any]) -> Spec:
             spec = replace(spec, train=spec.train | {name: value}, grids=grids, search=search)
         else:
             known = [*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES, *FILTERS, "seeds"]
-            raise UsageError(f"A sweep takes {name!r} only from its file. {did_you_mean(name, known)}")
+            raise UsageError(f"A sweep takes {name!r} only from its file. {guess_or_choices(name, known)}")
     return spec
 
 
@@ -68,7 +69,7 @@ def _located(source: Path | str) -> Path:
         return _PRESETS / f"{name}.toml"
     if not path.exists():
         known = [*preset_names(), *map(str, path.parent.glob("*.toml"))]
-        raise UsageError(f"There is no preset or file {str(source)!r}. {did_you_mean(str(source), known)}")
+        raise UsageError(f"There is no preset or file {str(source)!r}. {guess_or_choices(str(source), known)}")
     return path
 
 
@@ -77,7 +78,7 @@ def _spec(name: str, content: dict[str, Any]) -> Spec:
         if key in (*_TRAINING, *_EVALUATION, "seeds") and not isinstance(value, dict):
             raise UsageError(f"{key} belongs under the heading [{_home(key, value)}].")
         if key not in (*_TABLES, "workers"):
-            raise UsageError(f"there is no table or key {key!r}. {did_you_mean(key, [*_TABLES, 'workers'])}")
+            raise UsageError(f"there is no table or key {key!r}. {guess_or_choices(key, [*_TABLES, 'workers'])}")
     if not content.keys() & {"train", "grid", "search"}:
         raise UsageError("there is nothing to run. A sweep needs a [train] or a [grid] table.")
 
@@ -116,7 +117,7 @@ def _table(title: str, table: Any, known: list[str] | None) -> dict[str, Any]:
         if key not in known:
             elsewhere = key in (*_TRAINING, *_EVALUATION, "workers")
             place = "above the first heading" if key == "workers" else f"under [{_home(key, value)}]"
-            hint = f"It belongs {place}." if elsewhere else did_you_mean(key, known)
+            hint = f"It belongs {place}." if elsewhere else guess_or_choices(key, known)
             raise UsageError(f"[{title}] has no setting {key!r}. {hint}")
     return named
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.attacks.modes import eval_mode
+from bench.hardware.tuning import evaluation_dtype, pass_flops, tune, untuned
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.models.sources import open_model
@@ -17,7 +18,6 @@ from bench.speed.timing import seconds
 from bench.sweep.passes import step_passes
 from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
-from bench.tuning import evaluation_dtype, pass_flops, tune, untuned
 
 # On a CPU a part of a heavy batch costs the same per example as the whole.
 _MOST_FLOPS_PER_CPU_BATCH = 1e10

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from bench.cluster import Cluster
+from bench.hardware.cluster import Cluster
 
 
 @contextmanager

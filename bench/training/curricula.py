@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from bench.attacks.searcher import Searcher, Tensors
 from bench.attacks.signals import is_class
-from bench.cluster import Cluster
+from bench.hardware.cluster import Cluster
 from bench.models.simplifiers import Simplifier
 from bench.training.settings import TrainSettings
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.data.augment import augment
-from bench.data.loading import load_dataset, load_extra
-from bench.devices import generator_for
+from bench.data.loading import dataset_name, load_dataset, load_extra
 from bench.errors import UsageError
+from bench.hardware.devices import generator_for
 from bench.training.settings import TrainSettings
 
 
@@ -52,6 +53,16 @@ class Feed:
             self._extra_labels = self.extra.labels.to(device)
             if (top := int(self.extra.labels.max())) >= self.dataset.classes:
                 raise UsageError(f"--extra-data has label {top}, but there are {self.dataset.classes} classes.")
+
+    def description(self) -> dict[str, Any]:
+        """For the run's config. Its paths let the run be evaluated from any working directory."""
+        data, folder = self.settings.data, self.settings.data_dir
+        return {
+            "data_sha256": self.digest,
+            "data_note": self.dataset.note,
+            "data_source": dataset_name(data) or str(Path(data).expanduser().resolve()),
+            "data_dir": folder and str(Path(folder).expanduser().resolve()),
+        }
 
     def sample(self) -> Tensor:
         return self.train.inputs(torch.arange(min(8, len(self.train))))

@@ -3,13 +3,11 @@
 import json
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from bench import __version__
-from bench.data.loading import dataset_name
 from bench.errors import UsageError
 from bench.files import write_file, write_json
 from bench.models.checkpoint import Card, checkpoint_bytes
@@ -20,8 +18,7 @@ from bench.training.objectives import code_digest
 from bench.training.settings import TrainSettings, train_settings
 
 
-def run_config(settings: TrainSettings, data_digest: str, data_note: str, device: str) -> dict[str, Any]:
-    folder = settings.data_dir and str(Path(settings.data_dir).expanduser().resolve())
+def run_config(settings: TrainSettings, about_data: dict[str, Any], device: str) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": __version__,
@@ -29,11 +26,7 @@ def run_config(settings: TrainSettings, data_digest: str, data_note: str, device
         "command": settings.command(),
         "device": device,
         "method_sha256": code_digest(settings.method),
-        "data_sha256": data_digest,
-        "data_note": data_note,
-        # So that the run can be evaluated from any working directory.
-        "data_source": dataset_name(settings.data) or str(Path(settings.data).expanduser().resolve()),
-        "data_dir": folder,
+        **about_data,
     }
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from bench.attacks.modes import eval_mode
-from bench.cluster import Cluster, joined
-from bench.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
 from bench.errors import RunError, UsageError
+from bench.hardware.cluster import Cluster, joined
+from bench.hardware.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
+from bench.hardware.tuning import autotuned_convolutions
 from bench.progress import SILENT, Progress
 from bench.runs import History, Run
 from bench.settings import flag, radius_warning
@@ -29,7 +30,6 @@ from bench.training.step import Stepper
 from bench.training.tally import Tally
 from bench.training.tensorboard import tensorboard_log
 from bench.training.validation import validate
-from bench.tuning import autotuned_convolutions
 
 _SECONDS_BETWEEN_PLOTS = 30
 _MOST_SIMPLIFIED_SHEETS = 12
@@ -89,7 +89,7 @@ class _Training:
 
     def finish(self, log: Callable[[dict[str, float]], None] | None) -> History:
         settings, run = self.settings, self.run
-        config = run_config(settings, self.feed.digest, self.feed.dataset.note, self.device)
+        config = run_config(settings, self.feed.description(), self.device)
         config = self.cluster.by_leader(partial(claim, run, config))
         if not run.state_path.exists() and (history := run.history()):
             if len(history) < settings.epochs:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from bench.devices import derived_seed
 from bench.errors import UsageError
+from bench.hardware.devices import derived_seed
 from bench.models.checkpoint import Card
 from bench.models.normalization import NONE, Normalized, parse_normalization
 from bench.models.registry import build_network

@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 from bench.errors import UsageError
-from bench.settings import did_you_mean
+from bench.wording import guess_or_choices
 
 _TABLES = {"ft": "friendly.csv", "nft": "neural-friendly.csv"}
 _SETTING_OF_COLUMN = {
@@ -42,5 +42,5 @@ def paper_presets() -> dict[str, dict[str, Any]]:
 def paper_preset(name: str) -> dict[str, Any]:
     presets = paper_presets()
     if name.lower() not in presets:
-        raise UsageError(f"There is no preset {name!r}. {did_you_mean(name.lower(), presets)}")
+        raise UsageError(f"There is no preset {name!r}. {guess_or_choices(name.lower(), presets)}")
     return presets[name.lower()]

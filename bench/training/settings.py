@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.data.settings import DataSettings
 from bench.errors import UsageError
 from bench.settings import (
     by_field_name,
@@ -27,7 +28,7 @@ from bench.training.paper_presets import paper_preset
 # These do not change what a run learns, so a resumed run may differ in them.
 CIRCUMSTANCES = ("data_dir", "device", "plain", "tensorboard")
 _SPECIFIC = {name for own in OWN_SETTINGS.values() for name in own}
-_M, _T, _D, _O, _F, _R = "method", "threat", "data and network", "optimisation", "Friendly Training", "running"
+_M, _T, _D, _O, _F, _R = "method", "threat", "data", "optimisation", "Friendly Training", "running"
 
 
 def _method(value: Any) -> str:
@@ -43,7 +44,7 @@ def _even(value: Any) -> int:
 
 
 @dataclass(frozen=True)
-class TrainSettings:
+class TrainSettings(DataSettings):
     method: str = setting("at", _method, f"{', '.join(METHODS)}, or your own FILE.py:callable", _M)
     outer: str = setting("msgd", choice("msgd", "engm", "engm-fast"), "msgd, engm or engm-fast", _M)
     alpha: float = setting(None, number(0, math.inf, above=True), "ENGM's bound on an example's gradient (5)", _M)
@@ -58,8 +59,6 @@ class TrainSettings:
     steps: int = setting(10, whole(1), "PGD steps in training", _T)
 
     data: str = setting("digits", text, "digits, a torchvision name, an .npz, class folders or .amat files", _D)
-    data_dir: str | None = setting(None, text, "where torchvision's data sets are kept", _D)
-    image_size: int | None = setting(None, whole(1), "resize a folder's images to this many pixels a side", _D)
     train_size: int | None = setting(None, whole(1), "use the first N training images", _D)
     val_size: int | None = setting(None, whole(1), "images held out to choose the best epoch (1000, ≤ a tenth)", _D)
     augment: str | None = setting(None, choice("none", "crop", "crop-flip"), "none, crop or crop-flip (by data)", _D)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from bench.attacks.graphs import GraphCache
 from bench.attacks.modes import eval_mode
 from bench.attacks.threat import Threat
-from bench.cluster import ALONE, Cluster
+from bench.hardware.cluster import ALONE, Cluster
+from bench.hardware.tuning import training_dtype, tune, untuned
 from bench.progress import SILENT, Progress
 from bench.training.awp import perturbed_weights
 from bench.training.curricula import CURRICULA
@@ -18,7 +19,6 @@ from bench.training.outer.norms import unruled_parameters
 from bench.training.outer.weighting import OUTERS, Weighted
 from bench.training.schedules import SCHEDULES
 from bench.training.settings import TrainSettings
-from bench.tuning import training_dtype, tune, untuned
 
 
 class Observed(NamedTuple):

@@ -2,8 +2,8 @@
 
 import torch
 
-from bench.cluster import Cluster
 from bench.errors import RunError
+from bench.hardware.cluster import Cluster
 from bench.training.step import Observed
 
 # Looking at the values makes the host wait for the device, so it is done only this often.

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from bench.attacks.errors import AttackError
 from bench.attacks.pgd import worst_iterate
 from bench.attacks.verify import Judge
 from bench.data.split import Split
-from bench.devices import generator_for
-from bench.errors import RunError
+from bench.errors import AttackError, RunError
+from bench.hardware.devices import generator_for
 from bench.training.step import Stepper
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from bench.wording import counted
+
 from ..boards import Board
 from ..intervals import Difference, Score, Spread
 from ..rows import Row
-from ..text import counted, duration, setting, signed
+from ..text import duration, setting, signed
 from .table import Cell, Column, Table
 
 HEADINGS = {"clean": "Natural", "pgd20": "PGD-20", "fast": "Fast", "autoattack": "AA", "best_known": "Best known"}

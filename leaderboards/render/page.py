@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from bench.wording import counted
+
 from ..boards import Board
 from ..rows import Row
-from ..text import counted, setting
+from ..text import setting
 from .measured import HEADINGS, attack_name, measured_tables
 from .published import published_tables
 

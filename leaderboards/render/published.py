@@ -4,9 +4,10 @@ import csv
 import re
 from importlib.resources import files
 
+from bench.norms import NORMS
+
 from ..boards import Board
 from ..labels import method_name
-from ..text import NORMS
 from .table import Cell, Column, Table
 
 Records = list[dict[str, str]]
@@ -43,7 +44,7 @@ def _robustbench(records: Records, board: Board) -> Table:
     added = [", ".join(mark for key, mark in marks.items() if record[key] == "true") for record in records]
     return Table(
         "Published: RobustBench",
-        f"Not measured here. RobustBench (Croce et al.), March 2025: {dataset_key(board)}, {NORMS[board.norm]}.",
+        f"Not measured here. RobustBench (Croce et al.), March 2025: {dataset_key(board)}, {NORMS[board.norm].symbol}.",
         [
             Column("Model", [Cell(record["model"]) for record in records], numeric=False),
             Column("Architecture", [Cell(record["architecture"]) for record in records], numeric=False, minor=True),

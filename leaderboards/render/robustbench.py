@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from bench.norms import NORMS
+from bench.wording import counted
+
 from ..boards import Board
 from ..entries import Entry
-from ..text import counted, digest, radius, slug
+from ..text import digest, radius, slug
 from .published import dataset_key
 from .summary import json_text
 
 PATTERN = "robustbench/*/L*/*.json"
 SIGNATURE = "Measured with robustness-bench"  # tells our entries from a user's own in the same folder
-FOLDERS = {"l2": "L2", "linf": "Linf"}
 
 
 def robustbench_files(boards: Sequence[Board]) -> dict[str, str]:
@@ -22,7 +24,7 @@ def robustbench_files(boards: Sequence[Board]) -> dict[str, str]:
             if "autoattack" in entry.outcomes and entry.autoattack_standard:
                 model = entry.model
                 name = f"{slug(entry.name)}-{digest(board.id, model.sha256, model.arch, model.normalization)}"
-                path = f"robustbench/{slug(dataset_key(board))}/{FOLDERS[board.norm]}/{name}.json"
+                path = f"robustbench/{slug(dataset_key(board))}/{NORMS[board.norm].peer_name}/{name}.json"
                 files[path] = json_text(_fields(board, entry))
     return files
 

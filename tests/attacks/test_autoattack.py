@@ -5,10 +5,10 @@ import torch
 from pyautoattack import AutoAttack
 
 from bench.attacks import autoattack
-from bench.attacks.errors import AttackError
 from bench.attacks.searcher import Searcher
 from bench.attacks.shortcuts import stable_argsort
 from bench.attacks.verify import Judge
+from bench.errors import AttackError
 
 from .specimens import breakable, convolutional, examples, linear, threat
 

@@ -4,11 +4,12 @@ import torch
 from bench import evaluate
 from bench.attacks import autoattack, pgd, signals
 from bench.attacks.graphs import GraphCache
+from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
-from bench.attacks.verify import Judge, full_precision
+from bench.attacks.verify import Judge
+from bench.hardware.tuning import tune
 from bench.models.registry import build_network
 from bench.progress import SILENT
-from bench.tuning import tune
 
 from .specimens import MASKS, breakable, convolutional, examples, fast, generator, linear, threat
 

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from bench.attacks import signals
-from bench.attacks.errors import AttackError
-from bench.attacks.threat import Threat, unit
+from bench.attacks.threat import Threat
 from bench.attacks.verify import Judge
+from bench.errors import AttackError
+from bench.norms import unit
 
 from .specimens import generator
 

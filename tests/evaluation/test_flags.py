@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 import bench
 from bench.attacks import checks
-from bench.cluster import ALONE
 from bench.evaluation import in_memory
 from bench.evaluation.measurement import Measurement
 from bench.files import write_json
+from bench.hardware.cluster import ALONE
 from bench.progress import SILENT
 
 from .specimens import EPS, Around, codes, distances, exactly_robust, examples, linear

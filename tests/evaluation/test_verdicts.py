@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import bench
-from bench.attacks.errors import AttackError
+from bench.errors import AttackError
 from bench.evaluation import attackers
-from bench.tuning import untuned
+from bench.hardware.tuning import untuned
 
 from .specimens import EPS, Around, distances, exactly_robust, examples, linear, verdicts
 

@@ -8,8 +8,7 @@ import pytest
 from rich.console import Console
 
 from bench.cli import leaderboard as command
-from bench.errors import UsageError
-from bench.leaderboards.errors import ResultError
+from bench.errors import ResultError, UsageError
 from bench.ranking import leaderboard
 
 from .synthetic import result, save, sweep, training

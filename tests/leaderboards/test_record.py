@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench.leaderboards.errors import ResultError
+from bench.errors import ResultError
 from bench.leaderboards.record import FORMAT, Result
 
 from .synthetic import SOFTMAX, result, training

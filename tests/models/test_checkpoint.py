@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from bench.errors import ModelError
 from bench.models import checkpoint
 from bench.models.checkpoint import Card, checkpoint_bytes
-from bench.models.errors import ModelError
 from bench.models.normalization import NAMED
 from bench.models.registry import build_network
 from bench.models.sources import open_model

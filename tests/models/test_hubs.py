@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from sklearn.datasets import load_sample_image
 from torchvision.transforms.functional import center_crop, resize
 
-from bench.models.errors import ModelError
+from bench.errors import ModelError
 from bench.models.normalization import NAMED, NONE, Normalized
 from bench.models.sources import ImageFormat, open_model
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchvision.transforms.functional import normalize
 
-from bench.models.errors import ModelError
+from bench.errors import ModelError
 from bench.models.normalization import NAMED, NONE, Normalization, Normalized, parse_normalization
 from bench.models.normalization_choice import choose_normalization
 from bench.models.sources import open_model

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from bench.models.errors import ModelError
+from bench.errors import ModelError
 from bench.models.normalization import NAMED, NONE
 from bench.models.registry import build_network
 from bench.models.sources import open_model

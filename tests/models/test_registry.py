@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.models.errors import ModelError
+from bench.errors import ModelError
 from bench.models.registry import build_network
 from bench.models.user_code import absolute_spec, load_callable
 

@@ -2,8 +2,8 @@ import json
 
 import torch
 
-from bench import tuning
 from bench.cli.main import main
+from bench.hardware import tuning
 from bench.models.registry import build_network
 from bench.speed import attacks, peers, specimens, steps, timing
 from bench.speed.keys import KEYS

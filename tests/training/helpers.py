@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from bench.cluster import ALONE
+from bench.hardware.cluster import ALONE
 from bench.progress import SILENT
 from bench.training.settings import train_settings
 from bench.training.step import Stepper

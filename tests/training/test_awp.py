@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.cluster import ALONE
+from bench.hardware.cluster import ALONE
 from bench.training.awp import perturbed_weights
 
 from . import oracles

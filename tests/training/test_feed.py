@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bench.cluster import Cluster
 from bench.errors import UsageError
+from bench.hardware.cluster import Cluster
 from bench.training.feed import Feed, batch_sizes
 from bench.training.settings import train_settings
 

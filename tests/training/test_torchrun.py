@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.cluster import ALONE
+from bench.hardware.cluster import ALONE
 from bench.runs import Run
 from bench.training.loop import train
 

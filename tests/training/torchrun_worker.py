@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from bench.cluster import joined
+from bench.hardware.cluster import joined
 from bench.training.methods import METHODS
 
 from .helpers import batch, network, stepper_for, take_step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from bench.cluster import Cluster
+from bench.hardware.cluster import Cluster
 from bench.training.outer.norms import NormMeter
 
 Losses = Callable[[], Tensor]

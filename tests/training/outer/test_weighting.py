@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.cluster import ALONE
+from bench.hardware.cluster import ALONE
 from bench.training.outer.weighting import FastEngm
 from bench.training.tally import Tally
 

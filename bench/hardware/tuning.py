@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
-from bench.attacks.threat import unit
-from bench.attacks.verify import full_precision
 from bench.models.folding import FoldedCopy
+from bench.norms import unit
 from bench.progress import Progress
 
 # Compiling takes about half a minute and saves a fifth or more, so it pays from a few minutes of work.
@@ -82,7 +82,14 @@ def untuned(model: nn.Module, rows: int) -> Tuned:
 
 
 def tune(
-    model: nn.Module, x: Tensor, passes: float, dtype: torch.dtype, progress: Progress, *, most_rows: int = 2**20
+    model: nn.Module,
+    x: Tensor,
+    passes: float,
+    dtype: torch.dtype,
+    progress: Progress,
+    *,
+    most_rows: int = 2**20,
+    capture: bool = False,
 ) -> Tuned:
     """The quickest searcher that agrees with `model`, which is in eval mode, on the examples `x`.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from bench.errors import UsageError
-from bench.leaderboards.text import counted
+from bench.wording import counted
 
 
 def choose_device(name: str | None) -> torch.device:

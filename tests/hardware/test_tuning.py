@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from bench import evaluate, tuning
+from bench import evaluate
 from bench.attacks import pgd, signals
+from bench.hardware import tuning
 from bench.progress import SILENT
 
 from .attacks.specimens import convolutional, examples, threat

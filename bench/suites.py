@@ -1,0 +1,35 @@
+"""The attacks that an evaluation can run, and the suites that group them. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Attack:
+    key: str  # in a result's `outcomes`
+    column: str  # its heading in a table
+    name: str  # in a sentence
+    meaning: str  # for a reader who has not met it
+    strength: int = 0  # a higher one is more to be believed; 0 is unknown
+
+
+ATTACKS = {
+    attack.key: attack
+    for attack in [
+        Attack("pgd20", "PGD-20", "PGD-20", "20 steps of projected gradient descent, which overstates robustness", 1),
+        Attack("fast", "Fast", "the fast attack", "this project's own attack, which is not AutoAttack", 2),
+        Attack("autoattack", "AA", "AutoAttack", "AutoAttack (Croce and Hein 2020), run with its authors' code", 3),
+    ]
+}
+
+# After the clean pass.
+SUITES = {
+    "pgd": ("pgd20",),
+    "fast": ("pgd20", "fast"),
+    "standard": ("pgd20", "autoattack"),
+    "all": ("pgd20", "fast", "autoattack"),
+}
+
+
+def attack_of(key: str) -> Attack:
+    """Any other key is an attack that the user added, and names itself."""
+    return ATTACKS.get(key) or Attack(key, key, key, "an attack added with --attack or --steps")
