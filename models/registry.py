@@ -14,7 +14,7 @@ from bench.wording import cause, did_you_mean, dimensions
 from . import small_networks
 from .resnets import PreActResNet18, ResNet, WideResNet
 from .timm_models import fresh_timm_network
-from .user_code import load_callable
+from .user_code import load_callable, project_of
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
 _SMALL = {
@@ -47,7 +47,8 @@ def build_user_network(spec: str, classes: int) -> nn.Module:
     if isinstance(factory, nn.Module):
         return factory
     try:
-        network = _call_with_classes(factory, classes)
+        with project_of(spec).importing():
+            network = _call_with_classes(factory, classes)
     except Exception as error:
         raise ModelError(f"Calling {spec} failed ({cause(error)}).") from error
     if not isinstance(network, nn.Module):

@@ -1,11 +1,11 @@
-"""Importing a callable from the user's own code."""
+"""Importing a callable from the user's own code, and identifying that code."""
 
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,18 +13,21 @@ from typing import Any
 from bench.errors import ModelError
 from bench.wording import cause, did_you_mean
 
+from .local_files import imported_files, module_files, package_root, syntax_digest
+from .projects import Project
+
+_EMPTY = hashlib.sha256(b"").hexdigest()
+
 
 def load_callable(spec: str) -> Callable[..., Any]:
     """Import `FILE.py:callable` or `module:callable`, as a script run from the current folder would."""
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise ModelError(f"'{spec}' does not name a function or class: write FILE.py:callable or module:callable.")
-    path = Path(location).expanduser() if location.lower().endswith(".py") else None
-    if path and not path.is_file():
-        raise ModelError(f"Cannot import {spec}: there is no file {path.absolute()}.")
-    allow_imports_from(Path.cwd())
+    path, project = _file(spec), project_of(spec)
     try:
-        found: Any = _import_file(path.resolve()) if path else importlib.import_module(location)
+        with project.importing():
+            found: Any = _import_file(path, project) if path else importlib.import_module(location)
     except (Exception, SystemExit) as error:  # a training script may parse its own flags on import
         raise ModelError(f"Importing {location} failed ({cause(error)}).") from error
     for part in name.split("."):
@@ -44,25 +47,66 @@ def absolute_spec(spec: str) -> str:
     return f"{Path(location).expanduser().resolve()}:{name}" if location.lower().endswith(".py") else spec
 
 
-def allow_imports_from(folder: Path) -> None:
-    """The folder stays first on the path, because user code may import more when it is called."""
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-    importlib.invalidate_caches()
+def project_of(spec: str) -> Project:
+    return Project.of(_folders(_file(spec)))
 
 
-def _import_file(path: Path) -> ModuleType:
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists() or folder == folder.parent)
-    allow_imports_from(path.parent)
-    allow_imports_from(root)
+def code_digest(spec: str) -> str | None:
+    """Of the user's file and all the local files that it imports, wherever they lie. None if there is no such file.
+
+    It equals `file_digest` for a file that imports none.
+    """
+    path, location = _file(spec), spec.rpartition(":")[0]
+    if path:
+        return files_digest([path])
+    return files_digest(module_files(location, _search_path(None))[-1:]) if location else None
+
+
+def file_digest(spec: str) -> str | None:
+    """Of the FILE.py alone, without its comments and layout."""
+    return syntax_digest(path) if (path := _file(spec)) else None
+
+
+def files_digest(files: Iterable[Path]) -> str | None:
+    """Of these files, the packages around them and all that they import. Only the helpers' names count."""
+    digests, helpers = [], set()
+    for file in files:
+        packages = [folder / "__init__.py" for folder in file.parents[: file.parents.index(package_root(file))]]
+        digests.append(syntax_digest(file))
+        helpers |= imported_files([file, *packages], _search_path(file)) - {file.resolve()}
+    named = [f"{helper.name} {digest}" for helper in helpers if (digest := syntax_digest(helper)) != _EMPTY]
+    lines = sorted(digests) + sorted(named)
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest() if len(lines) > 1 else next(iter(lines), None)
+
+
+def _file(spec: str) -> Path | None:
+    location = spec.rpartition(":")[0]
+    if not location.lower().endswith(".py"):
+        return None
+    path = Path(location).expanduser()
+    if not path.is_file():
+        raise ModelError(f"Cannot import {spec}: there is no file {path.absolute()}.")
+    return path.resolve()
+
+
+def _folders(file: Path | None) -> list[Path]:
+    return list(dict.fromkeys([package_root(file), file.parent, Path.cwd()] if file else [Path.cwd()]))
+
+
+def _search_path(file: Path | None) -> list[Path]:
+    return _folders(file) + [Path(entry).absolute() for entry in Project.callers_path()]
+
+
+def _import_file(path: Path, project: Project) -> ModuleType:
     # Under a package of its own, the file can use relative imports and replaces no module of the same name.
-    package = ModuleType("_user_code_" + hashlib.sha256(bytes(root)).hexdigest()[:12])
-    package.__path__ = [str(root)]
-    sys.modules.setdefault(package.__name__, package)
-    name = ".".join([package.__name__, *path.parent.relative_to(root).parts, path.stem.replace(".", "_")])
+    root = package_root(path)
+    package = ModuleSpec("_user_code_" + hashlib.sha256(bytes(root)).hexdigest()[:12], None)
+    package.submodule_search_locations = [str(root)]
+    sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
+    name = ".".join([package.name, *path.parent.relative_to(root).parts, path.stem.replace(".", "_")])
     importlib.import_module(name.rpartition(".")[0])
-    loader = SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    spec = importlib.util.spec_from_loader(name, project.loader(name, str(path)))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = project.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module

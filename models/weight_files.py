@@ -19,7 +19,7 @@ from bench.errors import ModelError
 from bench.wording import cause
 
 from .checkpoint import Card, read_card
-from .user_code import allow_imports_from
+from .projects import Project
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _RESAVE = "re-save it with torch.save(model.state_dict(), FILE), or pass --trust-pickle if you trust its author"
@@ -38,10 +38,10 @@ def read_file(path: Path, trust_pickle: bool) -> tuple[Any, Card | None]:
             raise ModelError(f"{path} is truncated or damaged ({cause(error)}).") from error
     if _is_torchscript(path) and not trust_pickle:
         raise ModelError(f"{path} is a TorchScript program, and loading it could run code: {_RESAVE}.")
-    if trust_pickle:
-        allow_imports_from(Path.cwd())  # a pickled model names the classes of its repository
+    # A pickled model names the classes of its repository.
+    code = Project.of([Path.cwd(), path.resolve().parent]).importing() if trust_pickle else contextlib.nullcontext()
     try:
-        with path.open("rb") as stream, plain_data_allowed():
+        with path.open("rb") as stream, plain_data_allowed(), code:
             return torch.load(stream, map_location="cpu", weights_only=not trust_pickle), None
     except Exception as error:
         raise explain_load_failure(error, str(path)) from error

@@ -67,7 +67,15 @@ class Feed:
     def sample(self) -> Tensor:
         return self.train.inputs(torch.arange(min(8, len(self.train))))
 
+    @property
+    def examples(self) -> int:
+        return len(self.train) + len(self.extra or ())
+
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x, y) for x, y, _ in self.indexed_batches(epoch))
+
+    def indexed_batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """With each example's number: its place in `train`, and after those its place in the extra data."""
         seed, count = self.settings.seed, len(self.train)
         order = torch.randperm(count, generator=generator_for("cpu", seed, epoch, "order")).to(self.device)
         generator = generator_for(self.device, seed, epoch, "augmentation")
@@ -78,7 +86,8 @@ class Feed:
                 # Spread evenly, so that BatchNorm sees the same mix in every process.
                 rows = torch.arange(replaced, device=self.device) * len(y) // replaced
                 x[rows], y[rows] = self.extra.inputs(drawn), self._extra_labels[drawn]
-            yield augment(x, self.augmentation, generator), y
+                indices[rows] = count + drawn
+            yield augment(x, self.augmentation, generator), y, indices
 
 
 def batch_sizes(examples: int, size: int, fewest: int) -> list[int]:
