@@ -1,4 +1,7 @@
-"""The attacks that an evaluation can run, and the suites that group them. Nothing here imports torch."""
+"""The attacks that an evaluation can run, and the suites that group them. Nothing here imports torch.
+
+How each one runs is in `bench.evaluation.attacks`, under the same key.
+"""
 
 from dataclasses import dataclass
 
@@ -10,14 +13,20 @@ class Attack:
     name: str  # in a sentence
     meaning: str  # for a reader who has not met it
     strength: int = 0  # a higher one is more to be believed; 0 is unknown
+    passes: int = 0  # forward and backward, typically spent on an example that survives it; 0 is unknown
 
 
 ATTACKS = {
     attack.key: attack
     for attack in [
-        Attack("pgd20", "PGD-20", "PGD-20", "20 steps of projected gradient descent, which overstates robustness", 1),
-        Attack("fast", "Fast", "the fast attack", "this project's own attack, which is not AutoAttack", 2),
-        Attack("autoattack", "AA", "AutoAttack", "AutoAttack (Croce and Hein 2020), run with its authors' code", 3),
+        Attack(
+            "pgd20", "PGD-20", "PGD-20", "20 steps of projected gradient descent, which overstates robustness", 1, 42
+        ),
+        Attack("fast", "Fast", "the fast attack", "this project's own attack, which is not AutoAttack", 2, 150),
+        Attack("deep", "Deep", "the deep search", "the fast attack, then a long search on near survivors", 3, 5000),
+        Attack(
+            "autoattack", "AA", "AutoAttack", "AutoAttack (Croce and Hein 2020), run with its authors' code", 4, 9700
+        ),
     ]
 }
 
@@ -27,6 +36,7 @@ SUITES = {
     "fast": ("pgd20", "fast"),
     "standard": ("pgd20", "autoattack"),
     "all": ("pgd20", "fast", "autoattack"),
+    "deep": ("pgd20", "fast", "deep"),
 }
 
 

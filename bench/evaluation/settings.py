@@ -30,9 +30,14 @@ class EvalSettings(DataSettings):
     steps: int | None = setting(None, whole(1), "also run PGD with this many steps, beside PGD-20", _T)
 
     suite: str = setting(
-        "standard", choice(*SUITES), "pgd: PGD-20; fast adds our fast attack, standard AutoAttack, all both", _A
+        "standard",
+        choice(*SUITES),
+        "pgd: PGD-20; fast adds our attack, deep a long search too; standard adds AutoAttack; all: fast and standard",
+        _A,
     )
     autoattack_n: int | None = setting(None, whole(1), "give AutoAttack only the first N of the images", _A)
+    autoattack_tuned: bool = setting(False, switch, "let AutoAttack search the quick copy: 16 bits on CUDA", _A)
+    deep_budget: int = setting(90_000, whole(1), "the most passes that --suite deep spends on one image (90000)", _A)
     attack: tuple[str, ...] = setting((), _texts, "add one, as in torchattacks:CW:c=1,steps=50", _A, repeatable=True)
     seed: int = setting(0, whole(), "fixes the random starts (0)", _A)
 
