@@ -1,16 +1,16 @@
 """Stored results in, leaderboard files out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bench.errors import UsageError
-from bench.files import write_file
+from bench.files import write_file, write_json
 from bench.leaderboards.boards import Board, make_boards
 from bench.leaderboards.render import render_files, robustbench
 from bench.leaderboards.render.summary import summarise
-from bench.leaderboards.store import SUFFIX, read_results
+from bench.leaderboards.store import PREFERENCES, SUFFIX, read_results
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         files = {"written": self.written, "removed": self.removed, "stale": self.stale}
         return summarise(self.boards) | {key: [str(path) for path in paths] for key, paths in files.items()}
+
+
+def remember(folder: Path, baseline: str | None = None, names: Mapping[str, str] | None = None) -> None:
+    """Leave a baseline and display names in `folder`, for every later leaderboard of it."""
+    if baseline or names or (folder / PREFERENCES).exists():
+        write_json(folder / PREFERENCES, {"baseline": baseline, "names": dict(names or {})})
 
 
 def leaderboard(paths: Sequence[Path | str], out: Path | str | None = None, *, check: bool = False) -> Report:

@@ -1,17 +1,23 @@
 """The stored result of one evaluation."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
+
+import msgspec
 
 from bench.errors import ResultError
 from bench.norms import NORMS
 
-from .intervals import count_ones
-from .schema import build
+from .intervals import Score, count_ones, score
 
 FORMAT = 1
 KIND = "bench-result"
+_NULLABLE = ("training", "last_pgd20", "overfit")  # any other field is left out while it is unknown
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class TrainingInfo:
     seconds: float
     device: str
     epoch: int  # of the evaluated checkpoint
-    history: list[dict[str, float]]  # one entry per epoch; empty for a checkpoint outside its run folder
+    history: list[dict[str, int | float]]  # one entry per epoch; empty for a checkpoint outside its run folder
     last_pgd20: float | None = None  # PGD-20 test accuracy of the last checkpoint
     overfit: float | None = None  # 100 · (best − last) / best
     # The rest are stored only where they are known.
@@ -76,6 +82,17 @@ class TrainingInfo:
     levers: list[str] | None = None  # the precision and speed-ups that training's attack really used
     notes: list[str] | None = None  # what happened during the run that a reader should know
     search: SearchInfo | None = None
+
+
+@dataclass(frozen=True)
+class Corruptions:
+    """Accuracy in percent on a folder laid out as CIFAR-10-C."""
+
+    name: str  # of the folder
+    sha256: str  # of the evaluated rows and their labels
+    examples: int  # of each severity
+    accuracy: dict[str, list[float]]  # by corruption, from the mildest severity on
+    mean: float  # over all corruptions and severities
 
 
 @dataclass(frozen=True)
@@ -102,6 +119,13 @@ class Result:
     refused: dict[str, int] = field(default_factory=dict)  # by attack: its points outside the ball or [0, 1]
     notes: dict[str, list[str]] = field(default_factory=dict)  # by attack: what it needed, or why it could not run
     autoattack_version: str = "standard"  # or "rand", its authors' version for random models
+    # The rest are stored only where they are known.
+    labels: str | None = None  # each example's class, as in "3 8 8 0"
+    class_names: list[str] | None = None  # by label
+    first_sha256: str | None = None  # of the first example, by which samples of different lengths are matched
+    curve_attack: str | None = None  # the key of the attack behind `curve`; PGD-20 if unknown
+    corruptions: Corruptions | None = None
+    by_epoch: list[dict[str, int | float]] | None = None  # for each kept epoch: "epoch", "clean" and attacks' keys
 
     @property
     def examples(self) -> int:
@@ -112,26 +136,44 @@ class Result:
         """Percent of examples that each attack left correct."""
         return {name: 100 * count_ones(kept) / len(kept) for name, kept in self.outcomes.items()}
 
+    @cached_property
+    def per_class(self) -> dict[str, dict[str, float]]:
+        """By class name: `examples`, `clean`, and the best known `accuracy` with its interval, `low` to `high`."""
+        if not self.labels:
+            return {}
+        members = class_members(self.labels, self.class_names)
+        clean, robust = (class_scores([self.outcomes[key]], members) for key in ("clean", "best_known"))
+        return {
+            name: {"examples": found.examples, "clean": clean[name].mean, "accuracy": found.mean}
+            | {"low": found.low, "high": found.high}
+            for name, found in robust.items()
+        }
+
+    @property
+    def worst_class(self) -> float | None:
+        return min((found["accuracy"] for found in self.per_class.values()), default=None)
+
     def to_dict(self) -> dict[str, Any]:
         summary = {"kind": KIND, "format": FORMAT, "examples": self.examples, "accuracy": self.accuracy}
-        stored = summary | asdict(self)
-        if self.training:
-            unknown = [key for key in ("code", "levers", "notes", "search") if getattr(self.training, key) is None]
-            stored["training"] = {key: value for key, value in asdict(self.training).items() if key not in unknown}
-        return stored
+        if self.per_class:
+            summary |= {"worst_class": self.worst_class, "per_class": self.per_class}
+        return summary | asdict(self, dict_factory=_known)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
         """The inverse of `to_dict`. Raises `ResultError` for anything that `to_dict` could not have written."""
         if not isinstance(stored, dict) or stored.get("kind") != KIND:
             raise ResultError("it is not a result of `bench eval`")
-        if (version := build(int, stored.get("format"), "format")) > FORMAT:
-            raise ResultError(f"it has format {version} and this version reads up to {FORMAT}: upgrade bench")
-        result: Result = build(cls, stored)
+        try:
+            if (version := msgspec.convert(stored, _Header).format) > FORMAT:
+                raise ResultError(f"it has format {version} and this version reads up to {FORMAT}: upgrade bench")
+            result, summary = msgspec.convert(stored, cls), msgspec.convert(stored, _Summary).accuracy
+        except msgspec.ValidationError as error:
+            raise ResultError(f"it is damaged ({str(error).replace('`$.', '`')})") from None
         result._check_outcomes()
         if result.threat.norm not in NORMS or not 0 <= result.threat.eps < math.inf:
             raise ResultError(f"its threat ({result.threat.norm}, ε = {result.threat.eps}) is not one that bench has")
-        summary, accuracy = build(dict[str, float], stored.get("accuracy"), "accuracy"), result.accuracy
+        accuracy = result.accuracy
         if stored.get("examples") != result.examples or summary.keys() != accuracy.keys():
             raise ResultError("its summary does not list the examples and attacks that its outcomes have")
         for attack, percent in accuracy.items():
@@ -148,3 +190,33 @@ class Result:
                 raise ResultError(f"`outcomes.{attack}` should be one 0 or 1 per example")
             if len(kept) > self.examples or (len(kept) < self.examples and not attack.startswith("autoattack")):
                 raise ResultError(f"`outcomes.{attack}` has {len(kept)} examples but `clean` has {self.examples}")
+        if self.labels and (len(self.labels.split()) != self.examples or not self.labels.replace(" ", "").isdecimal()):
+            raise ResultError("`labels` should be one class number per example")
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: int
+
+
+@dataclass(frozen=True)
+class _Summary:
+    accuracy: dict[str, float]
+
+
+def class_members(labels: str, names: Sequence[str] | None) -> dict[str, list[int]]:
+    """The examples of each class that has any. A class without a name of its own goes by its number too."""
+    by_label: dict[int, list[int]] = {}
+    for example, label in enumerate(map(int, labels.split())):
+        by_label.setdefault(label, []).append(example)
+    given, uses = dict(enumerate(names or [])), Counter(names or [])
+    named = {label: name if uses[name] == 1 else f"{name} ({label})" for label, name in given.items()}
+    return {named.get(label, str(label)): by_label[label] for label in sorted(by_label)}
+
+
+def class_scores(outcomes: Sequence[str], members: dict[str, list[int]]) -> dict[str, Score]:
+    return {name: score(["".join(itemgetter(*own)(kept)) for kept in outcomes]) for name, own in members.items()}
+
+
+def _known(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in items if value is not None or key in _NULLABLE}

@@ -10,6 +10,7 @@ from bench.errors import ResultError
 from .record import Result
 
 SUFFIX = ".result.json"
+PREFERENCES = "board.json"
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -33,6 +34,16 @@ def test_a_mistake_gets_one_line_and_status_2(words, hint, capsys):
     assert main(words.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert hint in line
+
+
+@pytest.mark.parametrize(("words", "status"), [("leaderboard RESULTS --json", 0), ("leaderboard missing", 2)])
+def test_a_closed_output_pipe_changes_no_exit_status(words, status, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    results = str(Path(__file__).parent / "formats/1/finished")
+    command = [sys.executable, "-m", "bench", *(word.replace("RESULTS", results) for word in words.split())]
+    assert subprocess.run([*command, "--out", tmp_path], stdout=writing, stderr=writing).returncode == status
+    os.close(writing)
 
 
 def test_the_docs_list_the_public_api():

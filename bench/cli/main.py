@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from bench import __version__
 from bench.cli import demo, evaluate, leaderboard, speed, sweep, train
+from bench.cli.pipes import outliving_closed_pipes
 from bench.errors import RunError, UsageError
 from bench.wording import guess_or_choices
 
@@ -52,6 +53,7 @@ def _run(words: list[str]) -> int:
     return status
 
 
+@outliving_closed_pipes()
 def main(argv: Sequence[str] | None = None) -> int:
     warnings.filterwarnings("ignore", message=r".*torch\.jit\.", category=FutureWarning)  # timm's, not the user's
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
