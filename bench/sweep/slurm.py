@@ -1,10 +1,13 @@
 """Jobs spread over a Slurm cluster, through submitit."""
 
 import hashlib
+import math
+import re
 import shutil
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,8 @@ from bench.wording import guess_or_choices
 
 _EXECUTORS = ("slurm", "local")
 _MOST_REQUEUES = 20
-_LOCAL_MINUTES = 10**6
+_UNLIMITED_MINUTES = 10**6
+_OLDEST_SUBMITIT = (1, 5, 3)
 _SECONDS_BETWEEN_LOOKS = 1
 
 
@@ -39,8 +43,10 @@ class Slurm:
         self.executor = str(self.options.pop("executor", "slurm")).lower()
         if self.executor not in _EXECUTORS:
             raise UsageError(f"There is no executor {self.executor!r}. {guess_or_choices(self.executor, _EXECUTORS)}")
-        if find_spec("submitit") is None:
-            raise UsageError('--slurm needs submitit. In the source folder, run: pip install ".[slurm]"')
+        if not find_spec("submitit") or tuple(map(int, re.findall(r"\d+", version("submitit")))) < _OLDEST_SUBMITIT:
+            raise UsageError('--slurm needs submitit 1.5.3 or later. In the source folder, run: pip install ".[slurm]"')
+        self.options["time"] = self.options.get("time") or "24:00:00"
+        self.minutes = minutes(str(self.options["time"]))
 
     def check(self) -> None:
         if self.executor == "slurm" and not (shutil.which("sbatch") and shutil.which("srun")):
@@ -67,13 +73,16 @@ class Slurm:
         import submitit
         from submitit.core.utils import FailedJobError
 
+        from bench.sweep.slurm_states import Executor
+
         job.cell.folder.mkdir(parents=True, exist_ok=True)
         if self.executor == "local":
             executor = submitit.LocalExecutor(self.folder)
-            executor.update_parameters(timeout_min=_LOCAL_MINUTES)
+            executor.update_parameters(timeout_min=_UNLIMITED_MINUTES)
         else:
-            executor = submitit.SlurmExecutor(self.folder, max_num_timeout=_MOST_REQUEUES)
-            executor.update_parameters(additional_parameters=self._sbatch_options(job))
+            executor = Executor(self.folder, max_num_timeout=_MOST_REQUEUES)
+            # From `time`, submitit tells a job that ran out of it, whose requeues count, from a preempted one.
+            executor.update_parameters(time=self.minutes, additional_parameters=self._sbatch_options(job))
         try:
             return executor.submit(_Requeued(job))
         except FailedJobError as error:
@@ -82,13 +91,28 @@ class Slurm:
     def _sbatch_options(self, job: Job) -> dict[str, Any]:
         # A sweep that is killed leaves its jobs queued. Those of the next one then wait for their namesakes.
         name = f"{job.cell.name}-{hashlib.sha256(bytes(self.folder)).hexdigest()[:6]}"
-        usual: dict[str, Any] = {"job_name": name, "dependency": "singleton", "time": "24:00:00"}
+        usual: dict[str, Any] = {"job_name": name, "dependency": "singleton"}
+        if "no_requeue" not in self.options:
+            usual["requeue"] = True  # some clusters forbid it unless asked
         if not any(key.startswith("cpus") for key in self.options):
             usual["cpus_per_task"] = 4
         wants_gpu = (job.cell.training.device or "").lower() != "cpu"
         if wants_gpu and not any(key.startswith(("gpus", "gres")) for key in self.options):
             usual["gpus_per_node"] = 1
         return usual | {key: value for key, value in self.options.items() if value is not False}
+
+
+def minutes(limit: str) -> int:
+    """Of a time limit in one of sbatch's spellings."""
+    if limit.lower() in ("infinite", "unlimited", "-1"):
+        return _UNLIMITED_MINUTES
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
+        raise UsageError(f"Slurm's time cannot be {limit!r}. Give minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS.")
+    days, _, clock = limit.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return math.ceil(seconds / 60) or _UNLIMITED_MINUTES
 
 
 def _outcome(handle: Any) -> Failure | None:

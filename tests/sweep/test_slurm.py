@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -6,12 +7,51 @@ import pytest
 
 from bench.cli.main import main
 from bench.sweep import slurm
+from bench.sweep.job import Job
 from bench.sweep.running import run_sweep
 
-from .helpers import METHODS, learned, write_sweep
+from .helpers import METHODS, cells_of, learned, write_sweep
 
 pytest.importorskip("submitit")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="submitit needs POSIX")
+
+
+def stand_ins(monkeypatch, **scripts):
+    Path("bin").mkdir()
+    for name, script in ({"srun": "", "scancel": "", "sbatch": "echo Submitted batch job 7"} | scripts).items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize(
+    ("state", "squeue", "ended"),
+    [
+        ("SUSPENDED", "echo 7", False),
+        ("CONFIGURING", "echo 7", False),
+        ("NODE_FAIL", "echo 7", False),
+        ("NODE_FAIL", "echo Unable to contact slurm controller >&2; exit 1", False),
+        ("NODE_FAIL", "", True),
+        ("PREEMPTED", "echo Invalid job id specified >&2; exit 1", True),
+        ("CANCELLED by 1000", "", True),
+        ("OUT_OF_MEMORY", "", True),
+    ],
+)
+def test_a_slurm_job_has_ended_only_if_it_cannot_come_back(state, squeue, ended, two_seeds, monkeypatch):
+    stand_ins(monkeypatch, sacct=f"echo 'JobID|State|NodeList'; echo '7|{state}|node'", squeue=squeue)
+    handle = slurm.Slurm(Path("out"), {})._submit(Job(cells_of(two_seeds)[0], evaluates=True))
+    handle.watcher.clear()
+    assert handle.done() == ended
+
+
+@pytest.mark.parametrize(
+    ("limit", "minutes"),
+    [(None, 1440), (90, 90), ("90:30", 91), ("12:00:00", 720), ("2-6", 3240), ("1-0:30", 1470), ("1-1:1:0", 1501)],
+)
+def test_submitit_knows_the_time_limit_by_which_it_requeues(limit, minutes, two_seeds, monkeypatch):
+    stand_ins(monkeypatch)
+    handle = slurm.Slurm(Path("out"), {"time": limit})._submit(Job(cells_of(two_seeds)[0], evaluates=True))
+    assert pickle.loads(handle.paths.submitted_pickle.read_bytes())._timeout_min == minutes
 
 
 def test_the_local_executor_computes_what_a_worker_does_and_reports_a_lost_job(two_seeds, unbroken, monkeypatch):
@@ -35,11 +75,7 @@ def test_the_local_executor_computes_what_a_worker_does_and_reports_a_lost_job(t
     ],
 )
 def test_what_sbatch_is_given_and_its_refusal(flags, present, absent, data, monkeypatch, capsys):
-    Path("bin").mkdir()
-    for name in ("sbatch", "srun"):
-        Path("bin", name).write_text('#!/bin/sh\ncat "$1" > submitted\necho "no such partition" >&2\nexit 1\n')
-        Path("bin", name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+    stand_ins(monkeypatch, sbatch='cat "$1" > submitted; echo "no such partition" >&2; exit 1')
     assert main(["sweep", write_sweep("s.toml", data, "[slurm]\npartition = 'short'\nexclusive = true"), *flags]) == 1
     assert "Slurm refused the job for bars-at-msgd-l2-seed0: no such partition" in capsys.readouterr().err
     lines = Path("submitted").read_text().splitlines()
@@ -52,6 +88,7 @@ def test_what_sbatch_is_given_and_its_refusal(flags, present, absent, data, monk
     ("flags", "message"),
     [
         (["--slurm"], "no sbatch"),
+        (["--slurm", "time=2h"], "time cannot be '2h'"),
         (["--slurm", "gpu"], "OPTION=VALUE"),
         (["--slurm", "executor=locl"], "Did you mean local?"),
         (["--workers", "2", "--slurm"], "--workers is for this machine"),
@@ -63,7 +100,8 @@ def test_mistakes_are_named(flags, message, two_seeds, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_missing_extra_is_named(two_seeds, monkeypatch, capsys):
-    monkeypatch.setattr(slurm, "find_spec", lambda name: None)
+@pytest.mark.parametrize(("lookup", "answer"), [("find_spec", None), ("version", "1.5.2")])
+def test_a_missing_or_old_submitit_is_named(lookup, answer, two_seeds, monkeypatch, capsys):
+    monkeypatch.setattr(slurm, lookup, lambda name: answer)
     assert main(["sweep", two_seeds, "--slurm"]) == 2
     assert 'pip install ".[slurm]"' in capsys.readouterr().err
