@@ -2,74 +2,198 @@
 
 import gc
 import warnings
-from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from bench.wording import cause
+
 _CALLS_BEFORE_CAPTURE = 3
-_Tensors = tuple[Tensor, ...]
+_TOLERANCE = 1e-3
+Tensors = tuple[Tensor, ...]
+State = Callable[[], Iterable[Tensor]]
+
+
+class Owner(Protocol):
+    """Holds the weights that its graphs read."""
+
+    has_replayed: bool
+
+    def stop_replaying(self, reason: str) -> None: ...
+
+
+@dataclass
+class _Graph:
+    kernels: torch.cuda.CUDAGraph
+    slots: list[Any]
+    outputs: Tensors
+
+    def __call__(self, *arguments: Any) -> Tensors:
+        for slot, argument in zip(self.slots, arguments, strict=True):
+            if isinstance(slot, Tensor):
+                slot.copy_(argument)
+        self.kernels.replay()
+        # Graphs share their memory, so the next one may write over these.
+        return tuple(output.clone() for output in self.outputs)
+
+
+@dataclass
+class _Call:
+    count: int = 0
+    waits: bool = False
+    graph: _Graph | None = None
 
 
 class GraphCache:
-    """Calls functions of tensors and hashable constants, as graphs once a call has recurred.
+    """All the graphs of one device, on one stream and in one pool of memory.
 
-    A function returns a tuple of tensors, and must launch the same kernels whenever its constants and shapes are the
-    same. One that waits for the GPU cannot be captured and is simply called.
+    They are freed together or not at all: freeing one frees the stream's cuBLAS workspace, which the others still
+    use (pytorch issue 193402).
     """
 
     def __init__(self) -> None:
-        self._calls: Counter[Hashable] = Counter()
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Any], _Tensors]] = {}
-        self._waits: set[Hashable] = set()
         self._stream = torch.cuda.Stream()
+        self._busy = False
+        self._calls: weakref.WeakKeyDictionary[Owner, dict[Hashable, _Call]] = weakref.WeakKeyDictionary()
+        self._captured: list[torch.cuda.CUDAGraph] = []
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def clear(self) -> None:
+        for calls in self._calls.values():
+            calls.clear()
+        self._captured.clear()
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, function: Callable[..., _Tensors], *arguments: Any) -> _Tensors:
-        key = (function, *[(a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments])
-        if key in self._waits:
-            return function(*arguments)
-        if key not in self._graphs:
-            self._calls[key] += 1
-            if self._calls[key] <= _CALLS_BEFORE_CAPTURE:
-                return self._rehearse(key, function, arguments)
-            self._graphs[key] = self._capture(function, arguments)
-        graph, slots, outputs = self._graphs[key]
-        for slot, argument in zip(slots, arguments, strict=True):
-            if isinstance(slot, Tensor):
-                slot.copy_(argument)
-        graph.replay()
-        return tuple(output.clone() for output in outputs)
+    def __call__(
+        self, owner: Owner, function: Callable[..., Tensors], *arguments: Any, state: State = tuple
+    ) -> Tensors:
+        """`function(owner, *arguments)`, as a graph once the call has recurred.
 
-    def _rehearse(self, key: Hashable, function: Callable[..., _Tensors], arguments: tuple[Any, ...]) -> _Tensors:
+        The arguments are tensors and hashable constants. The function returns a tuple of tensors, changes only the
+        tensors of `state`, and launches the same kernels whenever its constants and shapes are the same. One that
+        waits for the GPU is simply called.
+        """
+        if self._busy:
+            return function(owner, *arguments)
+        if owner not in self._calls:
+            self._calls[owner] = {}
+            weakref.finalize(owner, self._free_the_dead).atexit = False
+        key = (function, *[(a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments])
+        call = self._calls[owner].setdefault(key, _Call())
+
+        def eager(*arguments: Any) -> Tensors:
+            return function(owner, *arguments)
+
+        with self._working():
+            call.count += 1
+            if call.count <= _CALLS_BEFORE_CAPTURE:
+                return self._rehearse(call, eager, arguments)
+            if not call.graph and not call.waits:
+                try:
+                    call.graph = self._capture(eager, arguments)
+                except Exception as error:  # anything may fail in a capture, which has computed nothing yet
+                    self._recover()
+                    owner.stop_replaying(f"capturing failed ({cause(error)})")
+                if call.graph and not _replays_faithfully(call.graph, eager, arguments, list(state())):
+                    call.graph = None
+                    owner.stop_replaying("a replay gave other results than a plain call")
+                owner.has_replayed |= call.graph is not None
+            if call.graph:
+                return call.graph(*arguments)
+        return eager(*arguments)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+
+    def _free_the_dead(self) -> None:
+        """Once most graphs have lost their owners; the others are captured again."""
+        alive = sum(call.graph is not None for calls in self._calls.values() for call in calls.values())
+        if not self._busy and len(self._captured) > 2 * alive:
+            self.clear()
+
+    def _rehearse(self, call: _Call, eager: Callable[..., Tensors], arguments: tuple[Any, ...]) -> Tensors:
         # Early calls compile and autotune, which waits; only the last one shows what the function itself does.
-        watch = self._calls[key] == _CALLS_BEFORE_CAPTURE
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn" if watch else "default")
+            torch.cuda.set_sync_debug_mode("warn" if call.count == _CALLS_BEFORE_CAPTURE else "default")
             try:
-                outputs = function(*arguments)
+                outputs = eager(*arguments)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         torch.cuda.current_stream().wait_stream(self._stream)
-        if any("called a synchronizing" in str(warning.message) for warning in caught):
-            self._waits.add(key)
+        call.waits = any("called a synchronizing" in str(warning.message) for warning in caught)
         return outputs
 
-    def _capture(
-        self, function: Callable[..., _Tensors], arguments: tuple[Any, ...]
-    ) -> tuple[torch.cuda.CUDAGraph, list[Any], _Tensors]:
-        slots = [a.detach().clone() if isinstance(a, Tensor) else a for a in arguments]
-        graph = torch.cuda.CUDAGraph()
+    def _capture(self, eager: Callable[..., Tensors], arguments: tuple[Any, ...]) -> _Graph:
+        slots, kernels = _copies(arguments), torch.cuda.CUDAGraph()
+        self._captured.append(kernels)
         collecting = gc.isenabled()
-        gc.disable()  # freeing an earlier graph in the middle of a capture would spoil it
+        gc.disable()  # freeing someone's graph in the middle of a capture would spoil it
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-                outputs = function(*slots)
+            # A failed capture leaves its stream current, so the outer block puts ours back. The error mode lets
+            # NCCL's watchdog thread go on asking after its events.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(kernels, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+            ):
+                return _Graph(kernels, slots, eager(*slots))
         finally:
             if collecting:
                 gc.enable()
-        return graph, slots, outputs
+
+    def _recover(self) -> None:
+        """A failed capture leaves the allocator and the default generator in their capturing modes."""
+        with suppress(RuntimeError, AttributeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        self.clear()
+        with suppress(RuntimeError):
+            self._capture(lambda x: (x + 1,), (torch.zeros(1, device="cuda"),))
+
+
+@cache
+def graph_cache(device: torch.device) -> GraphCache:
+    """`device` is the current one."""
+    return GraphCache()
+
+
+def _copies(arguments: tuple[Any, ...]) -> list[Any]:
+    return [a.detach().clone() if isinstance(a, Tensor) else a for a in arguments]
+
+
+def _replays_faithfully(
+    graph: _Graph, eager: Callable[..., Tensors], arguments: tuple[Any, ...], state: list[Tensor]
+) -> bool:
+    """Two plain calls show how far rounding alone moves the results. The state is left as it was."""
+    before, random_state = [tensor.detach().clone() for tensor in state], torch.cuda.get_rng_state()
+    trials = []
+    for function in (eager, eager, graph):
+        outputs = function(*_copies(arguments))
+        with torch.no_grad():
+            changes = [now.float() - then.float() for now, then in zip(state, before, strict=True)]
+            trials.append([_flat(tensors) for tensors in (outputs, changes) if tensors])
+            for now, then in zip(state, before, strict=True):
+                now.copy_(then)
+        torch.cuda.set_rng_state(random_state)
+    return all(
+        bool((replayed - first).norm() <= 3 * (second - first).norm() + _TOLERANCE * first.norm())
+        for first, second, replayed in zip(*trials, strict=True)
+    )
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().float() for tensor in tensors]).nan_to_num(0, 0, 0)

@@ -1,12 +1,16 @@
 """The network that attacks search on, and the machinery that runs it quickly."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from .graphs import GraphCache
+from bench.wording import cause
+
+from .graphs import graph_cache
 
 Network = Callable[[Tensor], Tensor]
 Tensors = tuple[Tensor, ...]
@@ -18,7 +22,8 @@ class Searcher:
     """Runs `network`, which is in eval mode, `rows` examples at a time.
 
     With `compiled`, full batches and the attacks' element-wise work go through torch.compile. With `graphs`, repeated
-    steps replay as CUDA graphs. With `channels_last`, images are kept in that layout throughout a search.
+    steps replay as CUDA graphs. With `channels_last`, images are kept in that layout throughout a search. A lever
+    that fails is dropped, and `note` is told why.
     """
 
     def __init__(
@@ -29,46 +34,69 @@ class Searcher:
         compiled: bool = False,
         graphs: bool = False,
         channels_last: bool = False,
+        note: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.network = network
         self.rows = rows
         self.compiled = compiled
         self.channels_last = channels_last
-        self._graphs = GraphCache() if graphs else None
+        self.replays, self.has_replayed = graphs, False
+        self.note = note
         self._compiled: dict[Any, Callable[..., Any]] = {}
-
-    @property
-    def replays(self) -> bool:
-        return self._graphs is not None
 
     @property
     def levers(self) -> list[str]:
         """The precision and the speed-ups in use now, for the record."""
-        switches = {"compiled": self.compiled, "graphs": self.replays}
+        switches = {"compiled": self.compiled, "graphs": self.has_replayed}
         return [*getattr(self.network, "levers", ["fp32"]), *(name for name, on in switches.items() if on)]
+
+    def stop_replaying(self, reason: str) -> None:
+        self.replays = False
+        self.note(f"Attacks run without CUDA graphs: {reason}.")
+
+    def stop_compiling(self, reason: str) -> None:
+        self.compiled = False
+        self.note(f"The model runs uncompiled: {reason}.")
 
     def on(self, network: Network) -> "Searcher":
         """A searcher like this one for a variant of its network, which is not worth compiling."""
-        return Searcher(network, self.rows, graphs=self.replays, channels_last=self.channels_last)
+        return Searcher(network, self.rows, graphs=self.replays, channels_last=self.channels_last, note=self.note)
 
     def shrink(self) -> None:
         """Make do with half the memory."""
         self.rows = max(1, self.rows // 2)
-        self._graphs = GraphCache() if self.replays else None
+        if self.replays:
+            graph_cache(torch.device("cuda", torch.cuda.current_device())).clear()
 
     def fused(self, function: Callable[_P, Any], x: Tensor) -> Callable[_P, Any]:
         """`function`, compiled if `x` is a full batch: every other shape would cost a compilation of its own."""
         if not self.compiled or len(x) != self.rows:
             return function
-        if function not in self._compiled:
-            # Every searcher in the process shares one limit, and past it torch stops compiling.
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
-            self._compiled[function] = torch.compile(function, dynamic=False)
-        return self._compiled[function]
+        return self._compiled.get(function) or partial(self._first_compiled_call, function)
+
+    def _first_compiled_call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        # Every searcher in the process shares one limit, and past it torch stops compiling.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+        compiled = torch.compile(function, dynamic=False)
+        # The network is held against the user's own model when it is tuned.
+        if function is not self.network:
+            try:
+                found, expected = (
+                    version(*tree_map_only(Tensor, Tensor.clone, arguments)) for version in (compiled, function)
+                )
+                torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+            except (torch._dynamo.exc.TorchDynamoException, AssertionError) as error:
+                self.stop_compiling(cause(error))
+                return function(*arguments)
+        self._compiled[function] = compiled
+        return compiled(*arguments)
 
     def repeated(self, step: Callable[..., Tensors], *arguments: Any) -> Tensors:
         """Call `step(self, *arguments)`, which a loop is going to do many times with the same shapes."""
-        return self._graphs(step, self, *arguments) if self._graphs else step(self, *arguments)
+        if not self.replays:
+            return step(self, *arguments)
+        device = next(argument.device for argument in arguments if isinstance(argument, Tensor))
+        return graph_cache(device)(self, step, *arguments)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.fused(self.network, x)(self._laid_out(x))

@@ -23,3 +23,7 @@ class ResultError(UsageError):
 
 class RunError(BenchError, RuntimeError):
     """Work that began well could not go on; what was saved so far still loads."""
+
+
+class Diverged(RunError):
+    """Training's loss or outputs stopped being finite."""

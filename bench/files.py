@@ -45,7 +45,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=1)  # `bench status` takes it for an instant
     except Timeout:
         raise UsageError(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
     except OSError as error:

@@ -39,6 +39,13 @@ class Run:
     def checkpoint(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
+    def kept_checkpoint(self, epoch: int) -> Path:
+        return self.checkpoint(f"epoch-{epoch:04}")
+
+    def kept_epochs(self) -> list[int]:
+        """Those whose weights `--keep-every` kept."""
+        return sorted(int(path.stem[len("epoch-") :]) for path in self.folder.glob("epoch-*[0-9].safetensors"))
+
     def config(self) -> dict[str, Any]:
         try:
             config: dict[str, Any] = json.loads(self.config_path.read_bytes())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import shlex
 import tomllib
 from collections.abc import Callable, Mapping
@@ -11,10 +12,13 @@ from typing import Any, TypeVar
 
 from bench.errors import UsageError
 from bench.norms import NORMS, norm_named
+from bench.pieces.naming import is_own, piece_from
 from bench.wording import guess_or_choices
 
 Parser = Callable[[Any], Any]
 _T = TypeVar("_T")
+# Unquoted, TOML would take `method.share` for a table, and refuse it beside `method`.
+_PARAMETER_KEY = re.compile(r"(?mi)^([ \t]*)((?:method|inner|outer|attack)\.\w+)(?=\s*=)")
 
 
 def setting(default: Any, parse: Parser, help: str, group: str = "", *, repeatable: bool = False) -> Any:
@@ -69,12 +73,19 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def name_or_piece(*names: str, **aliases: str) -> Parser:
+    """One of `names`, or the user's own function."""
+    return lambda value: piece_from(value) if is_own(value) else choice(*names, **aliases)(value)
+
+
 def norm_name(value: Any) -> str:
     return norm_named(value).name
 
 
 def field_name(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
+    """After a dot comes a parameter of the user's function, whose case is theirs."""
+    name, dot, parameter = key.strip().replace("-", "_").partition(".")
+    return name.lower() + dot + parameter
 
 
 def flag(name: str) -> str:
@@ -99,7 +110,7 @@ def parse_settings(kind: type[_T], given: Mapping[str, Any]) -> _T:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(_PARAMETER_KEY.sub(r'\1"\2"', path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

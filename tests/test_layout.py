@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LINKED = ("attacks", "models", "leaderboards")
-LEAVES = ("bench.errors.", "bench.wording.", "bench.norms.", "bench.suites.")
+LEAVES = ("bench.errors.", "bench.wording.", "bench.norms.", "bench.suites.", "bench.pieces.naming.")
 
 
 def imports(folder):
@@ -45,7 +45,7 @@ def test_the_modules_that_any_folder_may_import_load_nothing_else():
     modules = [leaf.rstrip(".") for leaf in LEAVES]
     script = f"import sys, {', '.join(modules)}; print(*(m for m in sys.modules if m.startswith(('bench.', 'torch'))))"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
-    assert sorted(loaded.split()) == sorted(modules)
+    assert sorted(loaded.split()) == sorted([*modules, "bench.pieces"])
 
 
 def test_the_wheel_holds_everything_under_one_name(tmp_path):

@@ -3,9 +3,12 @@
 import hashlib
 import os
 import platform
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from bench.errors import UsageError
@@ -50,6 +53,20 @@ def generator_for(device: torch.device | str, *parts: object) -> torch.Generator
     return torch.Generator(device).manual_seed(derived_seed(*parts))
 
 
-def own_random_state(device: torch.device) -> AbstractContextManager[None]:
+def seed_all(seed: int) -> None:
+    """A user's code may draw from any of the global generators."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def own_random_state(device: torch.device) -> Iterator[None]:
     """Inside, the global generators may be reseeded; the caller finds them as they were."""
-    return torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else [])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

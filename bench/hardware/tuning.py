@@ -1,12 +1,12 @@
 """Choosing how attacks run on this machine: which copy of the model, in what precision, compiled or not.
 
-Every choice follows from the model, the job's size and the hardware, never from a clock, so that a resumed run
-repeats it.
+Every choice follows from the model, the job's size and the hardware, so that a resumed run repeats it. Only cuDNN
+picks its algorithms by a clock. Each lever is held against the plain model in fp32, and dropped with a notice.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
+from bench.hardware.capture import safe_to_capture
+from bench.hardware.memory import out_of_memory
 from bench.models.folding import FoldedCopy
 from bench.norms import unit
 from bench.progress import Progress
+from bench.wording import cause
 
 # Compiling takes about half a minute and saves a fifth or more, so it pays from a few minutes of work.
 _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 2e16}
@@ -48,7 +51,9 @@ def autotuned_convolutions(wanted: bool) -> Iterator[None]:
 
 def pass_flops(model: nn.Module, x: Tensor) -> int:
     """Multiplications and additions in one example's forward pass."""
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    # The counter trips over a model that takes gradients itself; what it has counted by then will do.
+    with suppress(RuntimeError, AssertionError, KeyError), torch.no_grad(), counter:
         model(x[:1].clone())
     return max(1, counter.get_total_flops())
 
@@ -93,7 +98,8 @@ def tune(
 ) -> Tuned:
     """The quickest searcher that agrees with `model`, which is in eval mode, on the examples `x`.
 
-    `passes` is the whole job's count of forward and backward passes of one example.
+    `passes` is the whole job's count of forward and backward passes of one example. `capture` is the user's word
+    that their network may be replayed as a graph.
     """
     kind = "cuda" if x.is_cuda else "cpu"
     flops = pass_flops(model, x)
@@ -102,20 +108,33 @@ def tune(
     if copy is None:
         return untuned(model, rows)
     compiled = x.device.type != "mps" and passes * flops >= _FLOPS_THAT_REPAY_COMPILING[kind]
-    searcher = Searcher(copy, rows, compiled=compiled, graphs=x.is_cuda, channels_last=copy.channels_last)
+    graphs = x.is_cuda and (capture or safe_to_capture(model))
+    if x.is_cuda and not graphs:
+        progress.note("This network runs without CUDA graphs. Pass --capture if its Python does the same every call.")
+    searcher = Searcher(
+        copy, rows, compiled=compiled, graphs=graphs, channels_last=copy.channels_last, note=progress.note
+    )
     if compiled:
         progress.note("Compiling the model for the attacks.")
-        try:
-            searcher.gradient(x[torch.arange(rows) % len(x)], torch.ones_like)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            progress.note(f"The model runs uncompiled: {str(error).strip().splitlines()[0]}")
-            searcher.compiled = False
+        _check_compiled(searcher, model, x[torch.arange(rows) % len(x)], _LOGIT_TOLERANCE[copy.dtype])
     return Tuned(searcher, copy.refresh, copy.dtype)
 
 
+def _check_compiled(searcher: Searcher, model: nn.Module, x: Tensor, tolerance: float) -> None:
+    expected = _plainly_probed(model, x[:8])
+    try:
+        logits, gradient = _probe(searcher, x)
+    except Exception as error:  # the compiler, or a kernel that it made
+        if out_of_memory(error):
+            raise
+        searcher.stop_compiling(cause(error))
+    else:
+        if not _agree((logits[:8], gradient[:8]), expected, tolerance):
+            searcher.stop_compiling("compiled, it gave other results")
+
+
 def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Progress) -> FoldedCopy | None:
-    with full_precision(x.device):
-        expected = _probe(untuned(model, len(x)).searcher, x)
+    expected = _plainly_probed(model, x)
     for precision in dict.fromkeys([dtype, torch.float32]):
         for fold, channels_last in [(True, True), (True, False), (False, True), (False, False)]:
             try:
@@ -124,11 +143,18 @@ def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Pr
             except Exception:  # a user's model may refuse tracing, copying or a layout in any way
                 continue
             if _agree(found, expected, _LOGIT_TOLERANCE[precision]):
+                if precision != dtype:
+                    progress.note("In 16 bits the model fails or gives other results, so attacks run in fp32.")
                 if not fold and any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
                     progress.note("The model cannot be traced, so attacks run on it with BatchNorm unfolded.")
                 return copy
     progress.note("No copy of the model gives the same outputs, so attacks run on the model itself.")
     return None
+
+
+def _plainly_probed(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    with full_precision(x.device):
+        return _probe(untuned(model, len(x)).searcher, x)
 
 
 def _probe(searcher: Searcher, x: Tensor) -> tuple[Tensor, Tensor]:

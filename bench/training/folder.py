@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,52 +12,54 @@ from bench import __version__
 from bench.errors import UsageError
 from bench.files import write_file, write_json
 from bench.models.checkpoint import Card, checkpoint_bytes
+from bench.models.user_code import absolute_spec
+from bench.pieces.naming import is_own, piece_from
 from bench.runs import FORMAT, History, Run
-from bench.settings import flag, spelled
 from bench.training.averaging import Average
-from bench.training.objectives import code_digest
-from bench.training.settings import TrainSettings, train_settings
+from bench.training.identity import code_digests, refuse_other_run
+from bench.training.settings import PIECES, TrainSettings
 
 
 def run_config(settings: TrainSettings, about_data: dict[str, Any], device: str) -> dict[str, Any]:
+    code = code_digests(settings)
     return {
         "format": FORMAT,
         "version": __version__,
         "settings": settings.identity(),
-        "command": settings.command(),
+        "command": _from_anywhere(settings, about_data["data_source"]).command(),
         "device": device,
-        "method_sha256": code_digest(settings.method),
+        "code": code,
+        "method_sha256": code.get("method"),
         **about_data,
     }
 
 
-def claim(run: Run, config: dict[str, Any]) -> dict[str, Any]:
-    """Start the folder, or check that it holds this very run. Returns the config that it holds."""
-    if not run.config_path.exists():
+def _from_anywhere(settings: TrainSettings, data: str) -> TrainSettings:
+    """With whole paths, so that the command runs in any folder."""
+    whole: dict[str, Any] = {"data": data, "arch": settings.arch and absolute_spec(settings.arch)}
+    for name in ("extra_data", "init"):
+        if (value := getattr(settings, name)) and (path := Path(value).expanduser()).exists():
+            whole[name] = str(path.resolve())
+    for name in PIECES:
+        if is_own(value := getattr(settings, name)):
+            whole[name] = piece_from(value).beside(Path.cwd())
+    return replace(settings, **whole)
+
+
+def claim(run: Run, settings: TrainSettings, config: dict[str, Any]) -> dict[str, Any]:
+    """Start the folder, or check that it holds this very run or a shorter one. Returns the config that it holds."""
+    if run.config_path.exists():
+        refuse_other_run(run, settings, config["data_sha256"], may_lengthen=True)
+        stored = run.config()
+        if stored["settings"]["epochs"] == settings.epochs:
+            return stored
+        config = stored | {"settings": config["settings"], "command": config["command"]}
+    else:
         ours = [run.state_path, run.history_path, run.checkpoint("best"), run.checkpoint("last")]
         if taken := [path.name for path in ours if path.exists()]:
             raise UsageError(f"{run.folder} already holds {taken[0]}, but no config.json. Choose another --out.")
-        write_json(run.config_path, config)
-        return config
-    stored = run.config()
-    # Completed afresh, so that a setting added by a later release takes its default.
-    before = train_settings(stored["settings"]).identity()
-    differences = [
-        f"{flag(name)} is {_shown(before[name])} there and {_shown(value)} here"
-        for name, value in config["settings"].items()
-        if before[name] != value and name not in ("data", "extra_data")  # compared by content instead
-    ]
-    if stored["data_sha256"] != config["data_sha256"] and not differences:
-        differences = [f"its training data ({before['data']}) differs from the data given now"]
-    if stored.get("method_sha256") != config["method_sha256"] and not differences:
-        differences = [f"the code of {before['method']} has changed since"]
-    if differences:
-        raise UsageError(f"{run.folder} holds another run: {'; '.join(differences)}. Choose another --out.")
-    return stored
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None or value is False else "set" if value is True else spelled(value)
+    write_json(run.config_path, config)
+    return config
 
 
 def best_epoch(history: History, prefix: str = "") -> int | None:
@@ -67,7 +70,13 @@ def best_epoch(history: History, prefix: str = "") -> int | None:
 
 
 def publish(
-    run: Run, network: nn.Module, average: Average | None, card: Card, config: dict[str, Any], history: History
+    run: Run,
+    network: nn.Module,
+    average: Average | None,
+    card: Card,
+    config: dict[str, Any],
+    history: History,
+    keep_every: int | None,
 ) -> None:
     """Write what follows from the resume state of the epoch just ended. Doing it twice changes nothing."""
     epoch = len(history)
@@ -79,4 +88,6 @@ def publish(
         write_file(run.checkpoint(f"last{suffix}"), content)
         if best_epoch(history, prefix) == epoch:
             write_file(run.checkpoint(f"best{suffix}"), content)
+        if keep_every and epoch % keep_every == 0 and not suffix:
+            write_file(run.kept_checkpoint(epoch), content)
     write_file(run.history_path, "".join(json.dumps({"format": FORMAT} | entry) + "\n" for entry in history))

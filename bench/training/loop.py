@@ -10,21 +10,32 @@ from typing import Any
 
 import torch
 
+from bench.attacks.graphs import graph_cache
 from bench.attacks.modes import eval_mode
 from bench.errors import RunError, UsageError
+from bench.files import write_json
 from bench.hardware.cluster import Cluster, joined
-from bench.hardware.devices import choose_device, derived_seed, describe_device, generator_for, own_random_state
+from bench.hardware.devices import (
+    choose_device,
+    derived_seed,
+    describe_device,
+    generator_for,
+    own_random_state,
+    seed_all,
+)
 from bench.hardware.tuning import autotuned_convolutions
 from bench.progress import SILENT, Progress
 from bench.runs import History, Run
 from bench.settings import flag, radius_warning
+from bench.training import collapse
 from bench.training.averaging import Average
 from bench.training.curricula import Part
 from bench.training.feed import Feed
 from bench.training.folder import best_epoch, claim, publish, run_config
+from bench.training.inner import inner_attack
 from bench.training.network import initial_model
 from bench.training.plots import plot_history, plot_simplified
-from bench.training.resume import load_state, save_state
+from bench.training.resume import load_state, restore, save_state, snapshot
 from bench.training.settings import TrainSettings, layered, train_settings, unread_settings
 from bench.training.step import Stepper
 from bench.training.tally import Tally
@@ -33,6 +44,7 @@ from bench.training.validation import validate
 
 _SECONDS_BETWEEN_PLOTS = 30
 _MOST_SIMPLIFIED_SHEETS = 12
+_USE_MORE_STEPS = "Train with more attack steps, or with --inner quick, which recovers by itself."
 
 
 @dataclass(frozen=True)
@@ -81,22 +93,36 @@ class _Training:
         self.updates = len(self.feed.sizes)
         self.device = describe_device(device) + (f" × {cluster.size}" if cluster.size > 1 else "")
         self.stepper = Stepper(
-            settings, self.model, self.feed.sample(), self.card.classes, self.updates, cluster, progress
+            settings,
+            self.model,
+            self.feed.sample(),
+            self.card.classes,
+            self.updates,
+            cluster,
+            progress,
+            self.feed.examples,
         )
         self.average = Average(self.model.network, settings.ema) if settings.ema else None
         self.parts: dict[str, Part] = {"model": self.model.network, "optimizer": self.stepper.optimizer}
         self.parts |= self.stepper.curriculum.parts() | ({"average": self.average} if self.average else {})
+        if self.stepper.takes_context:
+            self.parts["pieces"] = self.stepper.contexts
+        self.notes: list[str] = []
 
     def finish(self, log: Callable[[dict[str, float]], None] | None) -> History:
         settings, run = self.settings, self.run
         config = run_config(settings, self.feed.description(), self.device)
-        config = self.cluster.by_leader(partial(claim, run, config))
+        config |= {"takes_context": True} if self.stepper.takes_context else {}
+        config = self.cluster.by_leader(partial(claim, run, settings, config))
+        self.notes = list(config.get("notes", []))
         if not run.state_path.exists() and (history := run.history()):
             if len(history) < settings.epochs:
                 raise UsageError(f"{run.state_path} is missing, so the run cannot go on. Choose another --out.")
             return history
         history = load_state(run.state_path, self.parts) if run.state_path.exists() else []
-        write_files = partial(publish, run, self.model.network, self.average, self.card, config, history)
+        write_files = partial(
+            publish, run, self.model.network, self.average, self.card, config, history, settings.keep_every
+        )
         if len(history) < settings.epochs:
             self.progress.note(f"Training {settings.name()} on {len(self.feed.train):,} examples, on {self.device}.")
         if history:
@@ -106,7 +132,8 @@ class _Training:
         plotted = time.monotonic()
         with self.progress.task("train", settings.epochs * self.updates, len(history) * self.updates) as advance:
             for epoch in range(len(history) + 1, settings.epochs + 1):
-                history.append(self._epoch(epoch, advance))
+                history.append(self._sound_epoch(epoch, collapse.steps_in_use(history), advance))
+                self._record(config)
                 # The state goes first: a run killed after it rewrites the other files when it resumes.
                 self.cluster.by_leader(partial(save_state, run.state_path, self.parts, history))
                 self.cluster.by_leader(write_files)
@@ -119,31 +146,65 @@ class _Training:
         self._plot(history)
         return history
 
+    def _record(self, config: dict[str, Any]) -> None:
+        """Over all attempts: a resumed run may have had other hardware."""
+        config["levers"] = list(dict.fromkeys([*config.get("levers", []), *self.stepper.levers]))
+        config |= {"notes": self.notes} if self.notes else {}
+        self.cluster.by_leader(partial(write_json, self.run.config_path, config))
+
+    def _note(self, message: str) -> None:
+        """For the user now, and for whoever reads the results."""
+        self.progress.note(f"Warning: {message}")
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def _sound_epoch(self, epoch: int, steps: int, advance: Callable[[int], None]) -> dict[str, float]:
+        """A quick run that collapses makes the epoch again, with more steps than `steps`."""
+        quick, stepper = self.settings.inner == "quick", self.stepper
+        before = snapshot(self.parts) if (more := collapse.more_steps(self.settings, steps)) else {}
+        if quick and stepper.inner and stepper.inner.threat.steps != steps:
+            stepper.inner = inner_attack(self.settings, steps)
+        entry = self._epoch(epoch, advance) | ({"attack_steps": steps} if quick else {})
+        symptom = self.cluster.gather(collapse.symptom(entry))[0]
+        if symptom and more:
+            self._note(f"{symptom} That epoch is made again with {more} attack steps, as are all later ones.")
+            restore(self.parts, before)
+            if stepper.replays:
+                graph_cache(self.feed.device).clear()  # the optimiser's tensors are new ones
+            again = self._sound_epoch(epoch, more, lambda amount: None)
+            return again | {"seconds": round(entry["seconds"] + again["seconds"], 3)}
+        if symptom and not any(note.endswith(_USE_MORE_STEPS) for note in self.notes):
+            self._note(f"{symptom} {_USE_MORE_STEPS}")
+        return entry
+
     def _epoch(self, epoch: int, advance: Callable[[int], None]) -> dict[str, float]:
         began, seed, stepper = time.perf_counter(), self.settings.seed, self.stepper
         first = (epoch - 1) * self.updates
         stepper.refresh()
         self._show_simplified(epoch, first)
-        torch.manual_seed(derived_seed(seed, epoch, "dropout", self.cluster.rank))
+        seed_all(derived_seed(seed, epoch, "dropout", self.cluster.rank))
         generator = generator_for(self.feed.device, seed, epoch, "attack")
-        tally = Tally(epoch, first, self.settings.alpha, self.cluster)
-        for update, (x, y) in enumerate(self.feed.batches(epoch), first):
+        tally = Tally(epoch, first, self.settings.alpha, self.cluster, [piece.where for piece in stepper.own_pieces])
+        for update, (x, y, indices) in enumerate(self.feed.indexed_batches(epoch), first):
+            stepper.contexts.batch = indices
             tally.add(stepper(x, y, update, generator))
             if self.average:
                 self.average.follow(update)
             advance(1)
         entry = {"epoch": epoch, "lr": stepper.rate(first)} | tally.summary() | stepper.outer.summary()
         entry["eligible"] = int(not stepper.curriculum.simplifies(first) or epoch == self.settings.epochs)
+        if stepper.takes_context:
+            stepper.contexts.end_epoch()
 
         for module in filter(None, [self.model, self.average]):
             self.cluster.share_buffers(module)
         with eval_mode(self.model):
             stepper.curriculum.after_epoch(partial(self.feed.batches, epoch), first + self.updates)
-            accuracies = validate(stepper, self.feed.validation, seed)
+            accuracies = validate(stepper, self.feed.validation, seed, collapse.may_collapse(self.settings))
             if self.average:
-                entry |= {f"live_{name}": value for name, value in accuracies.items()}
+                entry |= {f"live_{name}": accuracies[name] for name in ("val_clean", "val_robust")}
                 with self.average.swapped_in():
-                    accuracies = validate(stepper, self.feed.validation, seed)
+                    accuracies |= validate(stepper, self.feed.validation, seed)
         return entry | accuracies | {"seconds": round(time.perf_counter() - began, 3)}
 
     def _show_simplified(self, epoch: int, update: int) -> None:
@@ -157,7 +218,7 @@ class _Training:
             plot_simplified(self.run.folder, epoch, x, y, simple)
 
     def _plot(self, history: History) -> None:
-        title = f"{self.run.folder.resolve().name}: {self.settings.method}, {self.settings.outer}, {self.settings.norm}"
+        title = f"{self.run.folder.resolve().name}: {', '.join([*self.settings.words(), self.settings.norm])}"
         self.cluster.by_leader(partial(plot_history, self.run.folder, title, history, best_epoch(history)))
 
 

@@ -16,34 +16,40 @@ from bench.runs import FORMAT, History, check_format
 from bench.training.curricula import Part
 
 
-def save_state(path: Path, parts: Mapping[str, Part], history: History) -> None:
-    tensors = {
+def snapshot(parts: Mapping[str, Part]) -> dict[str, Tensor]:
+    return {
         f"{name}/{key}": tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, part in parts.items()
         for key, tensor in _tensors(part).items()
     }
-    write_file(path, safetensors.torch.save(tensors, {"format": str(FORMAT), "history": json.dumps(history)}))
+
+
+def restore(parts: Mapping[str, Part], tensors: Mapping[str, Tensor]) -> None:
+    for name, part in parts.items():
+        own = {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
+        if isinstance(part, nn.Module):
+            part.load_state_dict(own)
+        else:
+            _restore_optimizer(part, own)
+
+
+def save_state(path: Path, parts: Mapping[str, Part], history: History) -> None:
+    metadata = {"format": str(FORMAT), "history": json.dumps(history)}
+    write_file(path, safetensors.torch.save(snapshot(parts), metadata))
 
 
 def load_state(path: Path, parts: Mapping[str, Part]) -> History:
-    stored: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             check_format(metadata.get("format"), path)
-            for full_key in file.keys():  # noqa: SIM118
-                name, _, key = full_key.partition("/")
-                stored[name][key] = file.get_tensor(full_key)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise UsageError(f"{path} is damaged ({error}). Fine-tune from last.safetensors with --init.") from None
-    for name, part in parts.items():
-        if isinstance(part, nn.Module):
-            try:
-                part.load_state_dict(stored[name])
-            except RuntimeError:
-                raise UsageError(f"{path} no longer fits the network: has its code changed?") from None
-        else:
-            _restore_optimizer(part, stored[name])
+    try:
+        restore(parts, tensors)
+    except RuntimeError:
+        raise UsageError(f"{path} no longer fits the network: has its code changed?") from None
     history: History = json.loads(metadata["history"])
     return history
 
@@ -62,5 +68,5 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tens
         index, _, key = full_key.partition("/")
         parameter = group["params"][int(index)]
         # In the parameter's own memory layout, which fused optimisers insist on.
-        state[int(index)][key] = tensor if key == "step" else torch.empty_like(parameter).copy_(tensor)
+        state[int(index)][key] = tensor.clone() if key == "step" else torch.empty_like(parameter).copy_(tensor)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -1,6 +1,7 @@
 """Every training setting, its default and its meaning."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 
 from bench.data.settings import DataSettings
 from bench.errors import UsageError
+from bench.pieces.calling import ATTACK, LOSS, OUTER, Bound
+from bench.pieces.naming import is_own, piece_from
 from bench.settings import (
     by_field_name,
     choice,
     command_line,
+    name_or_piece,
     norm_name,
     number,
     parse_settings,
@@ -22,19 +26,15 @@ from bench.settings import (
     text,
     whole,
 )
-from bench.training.methods import METHODS, OWN_SETTINGS, method_row
+from bench.training.methods import METHODS, method_row
 from bench.training.paper_presets import paper_preset
 
 # These do not change what a run learns, so a resumed run may differ in them.
-CIRCUMSTANCES = ("data_dir", "device", "plain", "tensorboard")
-_SPECIFIC = {name for own in OWN_SETTINGS.values() for name in own}
+CIRCUMSTANCES = ("data_dir", "device", "plain", "tensorboard", "capture", "keep_every")
+# The settings that may name a user's function, and what it is called with.
+PIECES = {"method": LOSS, "inner": ATTACK, "outer": OUTER}
+_SPECIFIC = {name for method in METHODS.values() for name in method.settings}
 _M, _T, _D, _O, _F, _R = "method", "threat", "data", "optimisation", "Friendly Training", "running"
-
-
-def _method(value: Any) -> str:
-    if str(value).lower().endswith(".py"):
-        raise ValueError(f"Name the function too, as in {value}:my_loss.")
-    return text(value) if ":" in str(value) else str(choice(*METHODS, vanilla="at", vanillaat="at")(value))
 
 
 def _even(value: Any) -> int:
@@ -45,10 +45,16 @@ def _even(value: Any) -> int:
 
 @dataclass(frozen=True)
 class TrainSettings(DataSettings):
-    method: str = setting("at", _method, f"{', '.join(METHODS)}, or your own FILE.py:callable", _M)
-    outer: str = setting("msgd", choice("msgd", "engm", "engm-fast"), "msgd, engm or engm-fast", _M)
+    method: str = setting(
+        "at", name_or_piece(*METHODS, vanilla="at", vanillaat="at"), f"{', '.join(METHODS)}, or FILE.py:callable", _M
+    )
+    inner: str = setting("pgd", name_or_piece("pgd", "quick"), "the attack: pgd, quick or FILE.py:callable", _M)
+    outer: str = setting(
+        "msgd", name_or_piece("msgd", "engm", "engm-fast"), "msgd, engm, engm-fast or FILE.py:callable", _M
+    )
     alpha: float = setting(None, number(0, math.inf, above=True), "ENGM's bound on an example's gradient (5)", _M)
     kl_weight: float = setting(None, number(), "λ of TRADES and MART (6)", _M)
+    label_smoothing: float | None = setting(None, number(0, 1), "of the built-in methods' cross-entropy (0)", _M)
     awp_gamma: float = setting(None, number(0, 1), "AWP's γ (0.01; trades-awp 0.005); adds AWP to any method", _M)
     awp_warmup: int = setting(None, whole(), "epochs before AWP begins (0)", _M)
     fat_tau: int = setting(None, whole(), "steps that fat takes after an example is misclassified (0)", _M)
@@ -71,10 +77,10 @@ class TrainSettings(DataSettings):
 
     epochs: int = setting(200, whole(1), "passes over the training set", _O)
     batch_size: int = setting(128, whole(1), "examples per update, over all processes", _O)
-    optimizer: str = setting("sgd", choice("sgd", "adam"), "sgd or adam", _O)
-    lr: float = setting(None, number(above=True), "peak learning rate (sgd: 0.1, adam: 0.001)", _O)
+    optimizer: str = setting("sgd", choice("sgd", "adam", "adamw"), "sgd, adam or adamw", _O)
+    lr: float = setting(None, number(above=True), "peak learning rate (sgd: 0.1, else 0.001)", _O)
     momentum: float = setting(0.9, number(0, 0.9999), "SGD's momentum, Adam's β₁", _O)
-    weight_decay: float = setting(5e-4, number(), "added to the gradient after any clipping", _O)
+    weight_decay: float = setting(5e-4, number(), "added to the gradient after any clipping; adamw decouples it", _O)
     schedule: str = setting(
         "step",
         choice("step", "cosine", "one-cycle", "constant", onecycle="one-cycle"),
@@ -94,9 +100,11 @@ class TrainSettings(DataSettings):
     nft_blocks: int = setting(None, _even, "the U-Net's blocks, half down and half up (2)", _F)
     nft_labels: bool = setting(None, switch, "give the simplifier the label too", _F)
 
+    keep_every: int | None = setting(None, whole(1), "also keep the weights of every Nth epoch", _R)
     diagnostics: bool = setting(False, switch, "record per-example gradient norms under MSGD too", _R)
     tensorboard: bool = setting(False, switch, "also log to TensorBoard", _R)
     device: str | None = setting(None, text, "cpu, cuda, cuda:N or mps (the best there is)", _R)
+    capture: bool = setting(False, switch, "let a GPU replay your own code as a graph, skipping its Python", _R)
     plain: bool = setting(False, switch, "turn the speed tuning off", _R)
 
     def identity(self) -> dict[str, Any]:
@@ -107,22 +115,55 @@ class TrainSettings(DataSettings):
     def held_out(self, examples: int) -> int:
         return self.val_size or max(1, min(1000, examples // 10))
 
-    def name(self) -> str:
-        words = [Path(self.data).stem, self.method.rpartition(":")[2], self.outer, self.norm, f"seed{self.seed}"]
-        return "-".join(words)
+    def update_passes(self) -> int:
+        """Forward and backward passes of one example in one update. A user's attack is taken to cost as PGD does."""
+        row = method_row(self.method)
+        attack = 2 if self.inner == "quick" else 2 * self.steps + (row.attack == "divergence")
+        each_view = 3 * (1 + bool(self.awp_gamma) + is_own(self.outer)) + (2 if self.alpha else 0)
+        return (attack if self.eps and row.attack else 0) + row.views * each_view
 
-    def command(self) -> str:
+    def words(self) -> list[str]:
+        """The method, the attack unless it is PGD, and the outer step, as a folder's name may hold them."""
+        named = [self.method, *([] if self.inner == "pgd" else [self.inner]), self.outer]
+        return [_word(value) for value in named]
+
+    def name(self) -> str:
+        return "-".join([Path(self.data).stem, *self.words(), self.norm, f"seed{self.seed}"])
+
+    def command(self, **more: str) -> str:
         always = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
         usual = asdict(_completed(TrainSettings(**always, optimizer=self.optimizer)))
         usual["step"] = radius_and_step(self.norm, self.eps, None)[1]
         usual["optimizer"] = "sgd"
         unusual = {name: value for name, value in self.identity().items() if value != usual[name]}
-        return command_line(["bench", "train"], always | unusual)
+        return command_line(["bench", "train"], always | unusual | more)
+
+
+def _word(value: str) -> str:
+    if not is_own(value):
+        return value
+    piece = piece_from(value)
+    return re.sub(r"[^\w.-]+", "_", "_".join([piece.name, *(f"{k}{v}" for k, v in piece.parameters.items())]))[:60]
 
 
 def train_settings(given: Mapping[str, Any]) -> TrainSettings:
     """Check the settings and fill in the defaults."""
-    return _completed(parse_settings(TrainSettings, layered(given)))
+    return _completed(_parsed(given)[0])
+
+
+def _parsed(given: Mapping[str, Any]) -> tuple[TrainSettings, list[str]]:
+    """A key such as `method.share` goes to that piece. Also returns those of such keys that it does not take."""
+    values = layered(given)
+    dotted = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in PIECES and "." in key}
+    settings, unread = parse_settings(TrainSettings, values), []
+    for key, value in dotted.items():
+        name, _, parameter = key.partition(".")
+        named = getattr(settings, name)
+        if is_own(named) and Bound(piece_from(named), PIECES[name]).takes(parameter):
+            settings = replace(settings, **{name: piece_from(named).given({parameter: value})})  # type: ignore[arg-type]
+        else:
+            unread.append(key)
+    return settings, unread
 
 
 def layered(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,19 +190,18 @@ def _config_file(path: Path) -> dict[str, Any]:
 
 def unread_settings(given: Mapping[str, Any]) -> list[str]:
     """Those that are given, but that this method and outer optimiser have no use for."""
-    parsed = parse_settings(TrainSettings, layered(given))
+    parsed, parameters = _parsed(given)
     completed = asdict(_completed(parsed))
-    return [name for name, value in asdict(parsed).items() if value and completed[name] is None]
+    unread = [name for name, value in asdict(parsed).items() if value and completed[name] is None]
+    return unread + (["inner"] if parsed.inner != completed["inner"] else []) + parameters
 
 
 def _completed(given: TrainSettings) -> TrainSettings:
     row = method_row(given.method)
-    gamma = row.awp_gamma if given.awp_gamma is None else given.awp_gamma
-    defaults: dict[str, Any] = {"lr": 0.1 if given.optimizer == "sgd" else 1e-3}
-    defaults |= OWN_SETTINGS.get(row.objective, {}) | OWN_SETTINGS.get(row.curriculum, {})
-    if gamma or row.awp_gamma:
-        defaults |= {"awp_gamma": gamma, "awp_warmup": 0}
-    if given.outer != "msgd" or given.diagnostics:
+    defaults: dict[str, Any] = {"lr": 0.1 if given.optimizer == "sgd" else 1e-3, **row.settings}
+    if given.awp_gamma or "awp_gamma" in defaults:
+        defaults = {"awp_gamma": given.awp_gamma, "awp_warmup": 0} | defaults
+    if not is_own(given.outer) and (given.outer != "msgd" or given.diagnostics):
         defaults["alpha"] = 5.0
     if given.extra_data:
         defaults["extra_ratio"] = 0.7
@@ -171,7 +211,9 @@ def _completed(given: TrainSettings) -> TrainSettings:
         raise UsageError("--step 0 would never move. For no attack, use --eps 0.")
 
     # A setting that this method does not read is dropped, so that one sweep can hold it beside others that do.
-    unread = (_SPECIFIC | {"awp_gamma", "awp_warmup", "alpha", "extra_ratio"}) - set(defaults)
+    unread = (_SPECIFIC | {"awp_warmup", "alpha", "extra_ratio"}) - set(defaults)
     filled = {name: value for name, value in defaults.items() if getattr(given, name) is None}
     eps, step = radius_and_step(given.norm, given.eps, given.step)
-    return replace(given, **dict.fromkeys(unread) | filled | {"eps": eps, "step": step, "ema": given.ema or None})  # type: ignore[arg-type]
+    filled |= {name: getattr(given, name) or None for name in ("ema", "label_smoothing")}
+    filled |= {"eps": eps, "step": step, "inner": given.inner if eps and row.attack else "pgd"}
+    return replace(given, **filled | dict.fromkeys(unread))

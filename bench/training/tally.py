@@ -2,7 +2,7 @@
 
 import torch
 
-from bench.errors import RunError
+from bench.errors import Diverged
 from bench.hardware.cluster import Cluster
 from bench.training.step import Observed
 
@@ -12,7 +12,11 @@ _QUANTILES = {"norm_p10": 0.1, "norm_median": 0.5, "norm_p90": 0.9}
 
 
 class Tally:
-    def __init__(self, epoch: int, first_update: int, alpha: float | None, cluster: Cluster) -> None:
+    def __init__(
+        self, epoch: int, first_update: int, alpha: float | None, cluster: Cluster, suspects: list[str]
+    ) -> None:
+        """`suspects` are the user's pieces, for a message about a value that is not finite."""
+        self._advice = f"Check {' and '.join(suspects)}, or try" if suspects else "Try"
         self._epoch, self._first_update, self._alpha, self._cluster = epoch, first_update, alpha, cluster
         self._seen: list[Observed] = []
         self._checked = 0
@@ -26,10 +30,10 @@ class Tally:
         if unchecked := self._seen[self._checked :]:
             sums = self._cluster.sum(torch.stack([seen.losses.sum() + seen.gradient_norm for seen in unchecked]))
             if len(bad := (~sums.isfinite()).nonzero()):
-                raise RunError(
+                raise Diverged(
                     f"The loss or its gradient stopped being finite at step "
                     f"{self._first_update + self._checked + int(bad[0]) + 1} (epoch {self._epoch}). "
-                    "The checkpoints of earlier epochs are untouched. Try a lower --lr, in a new --out."
+                    f"The checkpoints of earlier epochs are untouched. {self._advice} a lower --lr, in a new --out."
                 )
         self._checked = len(self._seen)
 

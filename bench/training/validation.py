@@ -1,37 +1,59 @@
 """Accuracy on the held-out training images, which chooses the best epoch."""
 
-from dataclasses import replace
+from collections import Counter
 
 import torch
+from torch import Tensor
 
 from bench.attacks.pgd import worst_iterate
+from bench.attacks.threat import Threat
 from bench.attacks.verify import Judge
 from bench.data.split import Split
-from bench.errors import AttackError, RunError
+from bench.errors import AttackError, Diverged
 from bench.hardware.devices import generator_for
+from bench.settings import radius_and_step
+from bench.training.inner import one_step
 from bench.training.step import Stepper
 
 
-def validate(stepper: Stepper, examples: Split, seed: int) -> dict[str, float]:
-    """Clean and PGD-10 accuracy in percent, from the same random starts in every epoch. The model is in eval mode."""
+def validate(stepper: Stepper, examples: Split, seed: int, with_one_step: bool = False) -> dict[str, float]:
+    """Clean and PGD-10 accuracy in percent, from the same random starts in every epoch. The model is in eval mode.
+
+    The step is the usual one for the radius, whatever training's is, so that all runs are held to one protocol.
+    """
     stepper.refresh()
-    threat, judge = replace(stepper.threat, steps=10), Judge(stepper.model, stepper.searcher.rows)
-    clean = robust = 0
+    norm, searcher = stepper.threat.norm, stepper.searcher
+    threat = Threat(norm, *radius_and_step(norm, stepper.threat.eps, None), steps=10)
+    judge, kept = Judge(stepper.model, searcher.rows), Counter[str]()
     try:
-        for batch, indices in enumerate(torch.arange(len(examples)).split(8 * stepper.searcher.rows)):
+        for batch, indices in enumerate(torch.arange(len(examples)).split(8 * searcher.rows)):
             x = examples.inputs(indices)
             y = examples.labels[indices].to(x.device)
+            generator = generator_for(x.device, seed, batch, "validation")
+            if with_one_step:
+                kept.update(_one_step_survivors(stepper, x, y, generator_for(x.device, seed, batch, "one step")))
             correct = judge.logits(x).argmax(1) == y
             x, y = x[correct], y[correct]
-            clean, robust = clean + len(y), robust + len(y)
+            kept.update(clean=len(y), robust=len(y))
             if threat.eps and len(y):
-                points = worst_iterate(
-                    stepper.searcher, threat, x, y, generator_for(x.device, seed, batch, "validation")
-                )
-                robust -= int(judge.breaks(threat, points, x, y).sum())
+                points = worst_iterate(searcher, threat, x, y, generator)
+                kept["robust"] -= int(judge.breaks(threat, points, x, y).sum())
     except AttackError:
-        raise RunError(
+        raise Diverged(
             f"The model's outputs stopped being finite after step {stepper.updates_made}. "
             "The checkpoints of earlier epochs are untouched. Try a lower --lr, in a new --out."
         ) from None
-    return {"val_clean": 100 * clean / len(examples), "val_robust": 100 * robust / len(examples)}
+    counts = {"val_clean": kept["clean"], "val_robust": kept["robust"]}
+    if with_one_step:
+        counts["val_one_step"] = max(kept["fgsm"], kept["own"])
+    return {name: 100 * count / len(examples) for name, count in counts.items()}
+
+
+def _one_step_survivors(stepper: Stepper, x: Tensor, y: Tensor, generator: torch.Generator) -> dict[str, int]:
+    """Under FGSM, and under training's own attack if that is ours: a collapsed network may resist only the latter."""
+    searcher, inner = stepper.searcher, stepper.inner
+    points = {"fgsm": one_step(searcher, stepper.threat, x, torch.zeros_like(x), y)}
+    if inner:
+        points["own"] = inner.search(searcher, inner.threat, x, inner.start(inner.threat, x, generator), y)
+    logits = {name: searcher.in_batches(lambda part: (searcher.logits(part),), at)[0] for name, at in points.items()}
+    return {name: int((found.argmax(1) == y).sum()) for name, found in logits.items()}

@@ -9,7 +9,7 @@ from bench.attacks import pgd, signals
 from bench.hardware import tuning
 from bench.progress import SILENT
 
-from .attacks.specimens import convolutional, examples, threat
+from ..attacks.specimens import convolutional, examples, threat
 
 
 def attack(searcher, x, y):

@@ -24,7 +24,7 @@ def assert_tuned_is_near_plain(**given):
         with full_precision(before.device):
             for update in range(16):
                 take_step(stepper, update, 32)
-        assert plain or stepper._graphs._graphs, "the update was never captured"
+        assert plain or stepper.has_replayed, "the update was never captured"
         moves.append(flat(model.parameters()) - before)
         statistics.append(flat(model.buffers()))
     assert (moves[0] - moves[1]).norm() < 0.05 * moves[1].norm()

@@ -10,7 +10,8 @@ from bench.attacks.threat import Threat
 from bench.cli.main import main
 from bench.errors import UsageError
 from bench.runs import Run
-from bench.training.objectives import build_objective
+from bench.training.inner import inner_attack
+from bench.training.objectives import Objective
 from bench.training.settings import train_settings
 
 from . import oracles
@@ -18,8 +19,12 @@ from .helpers import QUICK_FLAGS, batch, network, stepper_for, take_step
 from .oracles import flat
 
 
-def objective(method, **given):
-    return build_objective(train_settings({"method": method} | given))
+def losses(method, *batch, **given):
+    return Objective(train_settings({"method": method} | given)).losses(*batch, context=None)
+
+
+def attack(method, **given):
+    return inner_attack(train_settings({"method": method} | given))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,7 @@ def objective(method, **given):
 def test_losses_their_gradients_and_batch_statistics_equal_the_formulas(method, oracle, options):
     (x, y), x_adv = batch(count=12), batch(1, 12)[0] ** 3
     model, twin = network(batch_norm=True), network(batch_norm=True)
-    found = objective(method, kl_weight=options.get("weight")).losses(model, x, x_adv, y)
+    found = losses(method, model, x, x_adv, y, kl_weight=options.get("weight"))
     expected = oracle(twin, x, x_adv, y, **options)
     torch.testing.assert_close(found, expected)
     gradients = oracles.example_gradients(model, found), oracles.example_gradients(twin, expected)
@@ -48,14 +53,14 @@ def test_losses_their_gradients_and_batch_statistics_equal_the_formulas(method, 
 @pytest.mark.parametrize("label", [0, 1])
 def test_gradients_are_finite_at_huge_logits(method, label):
     logits = [torch.tensor([row], requires_grad=True) for row in ([200.0, 0, 0], [0, 0, 200.0])]
-    loss = objective(method).losses(nn.Identity(), *logits, torch.tensor([label]))
+    loss = losses(method, nn.Identity(), *logits, torch.tensor([label]))
     assert flat([loss, *torch.autograd.grad(loss, logits)]).isfinite().all()
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])
 @pytest.mark.parametrize("method", ["at", "fat", "awp", "ft", "trades", "mart", "trades-awp"])
 def test_where_attacks_start(method, norm):
-    start = objective(method).start(Threat(norm, 0.3, 0.1, 1), torch.zeros(2000, 50), torch.Generator().manual_seed(0))
+    start = attack(method).start(Threat(norm, 0.3, 0.1, 1), torch.zeros(2000, 50), torch.Generator().manual_seed(0))
     if method in ("trades", "mart", "trades-awp"):
         assert start.std() == pytest.approx(0.001, rel=0.02)
     else:
@@ -76,10 +81,10 @@ def test_where_attacks_start(method, norm):
 )
 def test_attacks_equal_a_loop_over_examples(method, given, options, threat):
     model, x = network().double().eval(), batch(count=12)[0].double()
-    y, chosen = model(x).argmax(1), objective(method, **given)
+    y, chosen = model(x).argmax(1), attack(method, **given)
     y[0] = (y[0] + 1) % 4
     start = chosen.start(Threat(*threat), x, torch.Generator().manual_seed(0))
-    found = chosen.attack(Searcher(model, 5), Threat(*threat), x, start, y)
+    found = chosen.search(Searcher(model, 5), Threat(*threat), x, start, y)
     torch.testing.assert_close(found, oracles.pgd(model, x, start, y, *threat, **options))
     assert torch.allclose(found, oracles.pgd(model, x, start, y, *threat)) == (not options)
 

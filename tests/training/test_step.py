@@ -51,7 +51,7 @@ def assert_follows_the_plain_loop(model, method, outer, norm):
     weights = []
     for update in range(2):
         x, y = batch(update)
-        start = stepper.objective.start(stepper.threat, x, torch.Generator().manual_seed(update))
+        start = stepper.inner.start(stepper.threat, x, torch.Generator().manual_seed(update)) if stepper.inner else x
         plain_update(twin, velocity, method, norm, alpha, x.double(), y, start.double(), update)
         weights.append(take_step(stepper, update).weights)
     torch.testing.assert_close(model.state_dict(), twin.float().state_dict(), atol=1e-5, rtol=1e-4)

@@ -49,7 +49,11 @@ class NormMeter(TorchFunctionMode):
     """Compute the losses of one batch inside `with meter:`, then ask for `meter.norms(losses)`."""
 
     def __init__(
-        self, model: nn.Module, examples: int, patch_dtype: torch.dtype | None = None, unruled: Collection[Tensor] = ()
+        self,
+        model: nn.Module,
+        examples: int,
+        patch_dtype: torch.dtype | None = None,
+        without_rule: Collection[Tensor] = (),
     ) -> None:
         super().__init__()
         self.measuring = False
@@ -62,31 +66,33 @@ class NormMeter(TorchFunctionMode):
         self._broadcast: set[Tensor] = set()
         self._waiting: Counter[Tensor] = Counter()
         self._received: defaultdict[Tensor, list[Gradients]] = defaultdict(list)
-        self._unruled = set(unruled)
+        self._without_rule = set(without_rule)
         self._squares: list[Tensor] = []
 
     def norms(self, losses: Tensor) -> Tensor:
         """‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
-        self._unruled |= self.unruled(losses)
+        self._without_rule |= self.without_rule(losses)
         self.measuring = True
         torch.autograd.grad(losses.sum(), self._token, retain_graph=True, allow_unused=True)
         self.measuring = False
         self._squares += [rules.squared_norms(parts) for parts in self._received.values()]
-        if unruled := [p for p in self._parameters.values() if p in self._unruled]:
-            each = (torch.autograd.grad(loss, unruled, retain_graph=True, materialize_grads=True) for loss in losses)
+        if without_rule := [p for p in self._parameters.values() if p in self._without_rule]:
+            each = (
+                torch.autograd.grad(loss, without_rule, retain_graph=True, materialize_grads=True) for loss in losses
+            )
             self._squares.append(torch.stack([nn.utils.get_total_norm(g).square() for g in each]))
         self._ruled_uses.clear()
         self._received.clear()
         return torch.stack(self._squares).sum(0).clamp_min(0).sqrt()
 
-    def unruled(self, losses: Tensor) -> set[Tensor]:
+    def without_rule(self, losses: Tensor) -> set[Tensor]:
         """The parameters whose gradients the taps would not see whole."""
         return set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
 
     def receive(self, tap: _Tap, signal: Tensor) -> None:
         while tap.gradients:
             parameter, gradients = tap.gradients.popitem()
-            if parameter in self._unruled:
+            if parameter in self._without_rule:
                 continue
             self._received[parameter].append(gradients(signal))
             self._waiting[parameter] -= 1
@@ -253,7 +259,7 @@ class NormMeter(TorchFunctionMode):
         return self._tapped(tap, func(self._read(tap, value, lambda s: rules.broadcast(s, shape)), *sizes, **options))
 
 
-def unruled_parameters(model: nn.Module, x: Tensor) -> dict[str, Tensor]:
+def parameters_without_a_rule(model: nn.Module, x: Tensor) -> dict[str, Tensor]:
     """By name, those of `model`, in eval mode, that need one backward pass per example.
 
     A rule takes a first axis as long as the batch to hold the examples. It may hold as many tokens or table rows by
@@ -264,7 +270,7 @@ def unruled_parameters(model: nn.Module, x: Tensor) -> dict[str, Tensor]:
         examples = x[torch.arange(count) % len(x)]
         with NormMeter(model, count) as meter:
             logits = model(examples)
-        found |= meter.unruled(logits)
+        found |= meter.without_rule(logits)
     return {name: parameter for name, parameter in model.named_parameters() if parameter in found}
 
 

@@ -1,5 +1,6 @@
 """MSGD, ENGM (Dabouei et al. 2022) and its cheaper estimate: each gives every example's loss a weight."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -23,20 +24,46 @@ def clipping_weights(norms: Tensor, alpha: float) -> Tensor:
     return (alpha / norms).clamp_max(1)
 
 
-@dataclass
-class Msgd:
-    model: nn.Module
-    alpha: float | None  # when given, the norms are measured although nothing is clipped
-    cluster: Cluster
-    patch_dtype: torch.dtype | None = None
-    unruled: Collection[Tensor] = ()
+class Outer(ABC):
+    """The way from per-example losses to the gradients that the optimiser gets."""
+
+    @abstractmethod
+    def backward(self, losses: Losses, inputs: tuple[Tensor, ...], refit: bool, batch_size: int) -> Weighted:
+        """Leave in `.grad` the gradients of the whole batch, of which `inputs` are this process's shard."""
 
     def refits(self, step_in_epoch: int) -> bool:
         return False
 
+    def state(self) -> tuple[Tensor, ...]:
+        """The tensors that it changes from one update to the next."""
+        return ()
+
     def summary(self) -> dict[str, float]:
         """Further entries for the history of the epoch just ended."""
         return {}
+
+
+@dataclass
+class Msgd(Outer):
+    model: nn.Module
+    alpha: float | None  # when given, the norms are measured although nothing is clipped
+    cluster: Cluster
+    patch_dtype: torch.dtype | None = None
+    without_rule: Collection[Tensor] = ()
+
+    def __post_init__(self) -> None:
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._averaged = self.cluster.averaging(self.model)
+
+    def backward(self, losses: Losses, inputs: tuple[Tensor, ...], refit: bool, batch_size: int) -> Weighted:
+        weighted: list[Weighted] = []
+
+        def mean_weighted_loss() -> Tensor:
+            weighted.append(self.weigh(losses, inputs, refit))
+            return (weighted[0].weights * weighted[0].losses).sum() * (self.cluster.size / batch_size)
+
+        self._averaged(mean_weighted_loss).backward(inputs=self._parameters)
+        return weighted[0]
 
     def weigh(self, losses: Losses, inputs: tuple[Tensor, ...], refit: bool) -> Weighted:
         values, norms = self._measured(losses, len(inputs[0])) if self.alpha else (losses(), None)
@@ -44,7 +71,7 @@ class Msgd:
         return Weighted(values, weights, weights * torch.nan if norms is None else norms)
 
     def _measured(self, losses: Losses, examples: int) -> tuple[Tensor, Tensor]:
-        with NormMeter(self.model, examples, self.patch_dtype, self.unruled) as meter:
+        with NormMeter(self.model, examples, self.patch_dtype, self.without_rule) as meter:
             values = losses()
         return values, meter.norms(values)
 
@@ -64,6 +91,7 @@ class FastEngm(Msgd):
     alpha: float
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         like = next(self.model.parameters())
         self._line = like.new_zeros(2)  # slope, intercept
         self._correlations = like.new_zeros(2)  # their sum and count
@@ -71,6 +99,9 @@ class FastEngm(Msgd):
     def refits(self, step_in_epoch: int) -> bool:
         # Counted within the epoch, so the line is no part of the resume state.
         return step_in_epoch % 50 == 0
+
+    def state(self) -> tuple[Tensor, ...]:
+        return self._line, self._correlations
 
     def summary(self) -> dict[str, float]:
         total, count = self._correlations.tolist()

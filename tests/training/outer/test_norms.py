@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from bench.models.registry import build_network
 from bench.training.outer import rules
-from bench.training.outer.norms import NormMeter, unruled_parameters
+from bench.training.outer.norms import NormMeter, parameters_without_a_rule
 
 from .. import oracles
 from ..helpers import batch, network, stepper_for, take_step
@@ -16,7 +16,7 @@ from ..helpers import batch, network, stepper_for, take_step
 def measured(model, x, y, losses=oracles.at):
     """The meter's norms, and whether it made do with one backward pass."""
     x_adv = (x + 0.2 * torch.randn_like(x)).clamp(0, 1)
-    with NormMeter(model, len(x), unruled=unruled_parameters(model, x).values()) as meter:
+    with NormMeter(model, len(x), without_rule=parameters_without_a_rule(model, x).values()) as meter:
         values = losses(model, x, x_adv, y)
     passes = []
     values.register_hook(passes.append)

@@ -1,0 +1,1 @@
+"""A user's own loss, attack or outer step: its name, its identity, and calling it."""

@@ -1,0 +1,133 @@
+"""How a piece is spelled: `FILE.py:callable:key=value,key=value`. Nothing here imports torch or the user's code."""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any, Self
+
+from bench.errors import UsageError
+
+_SPEC = re.compile(r"(?P<location>.+?\.py|[\w.]+):(?P<name>[\w.]+)(?::(?P<parameters>.*))?", re.IGNORECASE)
+_PARAMETER = re.compile(r"""\s*(\w+)\s*=\s*('[^']*'|"[^"]*"|.+?)\s*(?:[,:](?=\s*\w+\s*=)|,?$)""")
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+class Piece(str):
+    """A spec in its one spelling, so that it is stored and compared as the text that it is."""
+
+    location: str
+    name: str
+    parameters: dict[str, Any]
+    function: Callable[..., Any] | None  # when it was passed from Python, and so is not to be imported
+
+    def __new__(
+        cls, location: str, name: str, parameters: Mapping[str, Any], function: Callable[..., Any] | None = None
+    ) -> Self:
+        parameters = dict(sorted(parameters.items()))
+        self = super().__new__(cls, ":".join(filter(None, [location, name, _listed(parameters)])))
+        self.location, self.name, self.parameters, self.function = location, name, parameters, function
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Piece, (self.location, self.name, self.parameters, self.function)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @property
+    def target(self) -> str:
+        """Without the parameters."""
+        return f"{self.location}:{self.name}"
+
+    @property
+    def label(self) -> str:
+        """Without the folder, which differs between machines."""
+        return str(Piece(PureWindowsPath(self.location).name, self.name, self.parameters))
+
+    def given(self, parameters: Mapping[str, Any]) -> "Piece":
+        values = {
+            key: _value(value) if isinstance(value, str) else _literal(key, value) for key, value in parameters.items()
+        }
+        return Piece(self.location, self.name, self.parameters | values, self.function)
+
+    def beside(self, folder: Path) -> "Piece":
+        """With its file taken as relative to `folder`."""
+        if not self.location.lower().endswith(".py"):
+            return self
+        return Piece(str(folder / Path(self.location).expanduser()), self.name, self.parameters, self.function)
+
+
+def is_own(value: object) -> bool:
+    """Whether a setting's value is a user's piece, and not a built-in name."""
+    return callable(value) or ":" in str(value) or str(value).strip().lower().endswith(".py")
+
+
+def label_of(value: str) -> str:
+    return piece_from(value).label if _SPEC.fullmatch(value) else value
+
+
+def piece_from(value: object) -> Piece:
+    """From a spec, or from a function, a partial or a callable object."""
+    if isinstance(value, Piece):
+        return value
+    if callable(value):
+        return _passed(value)
+    spec = str(value).strip()
+    if not (parts := _SPEC.fullmatch(spec)):
+        if spec.lower().endswith(".py"):
+            raise UsageError(f"Name the function too, as in {spec}:my_loss.")
+        raise UsageError("Write FILE.py:callable, or FILE.py:callable:key=value,key=value.")
+    rest, parameters = parts["parameters"] or "", {}
+    while rest:
+        if not (found := _PARAMETER.match(rest)):
+            raise UsageError(f"Write each parameter as key=value, which {rest!r} is not.")
+        if found[1] in parameters:
+            raise UsageError(f"It gives {found[1]} twice.")
+        parameters[found[1]], rest = _value(found[2]), rest[found.end() :]
+    return Piece(parts["location"], parts["name"], parameters)
+
+
+def _passed(function: Callable[..., Any]) -> Piece:
+    inner, parameters = function, {}
+    if isinstance(function, partial):
+        inner = function.func
+        for key, value in function.keywords.items():
+            with suppress(UsageError):  # such a value has no spelling, and counts as code
+                parameters[key] = _literal(key, value)
+    named = inspect.unwrap(inner) if hasattr(inner, "__name__") else type(inner)
+    file = getattr(getattr(named, "__code__", None), "co_filename", "")
+    location = file if file.endswith(".py") and Path(file).is_file() else named.__module__ or "__main__"
+    if Path(file).parent.name.startswith("ipykernel"):  # a notebook's cell, under a new name in every kernel
+        location = "__main__"
+    return Piece(location, named.__name__.strip("<>"), parameters, function)
+
+
+def _value(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    with suppress(ValueError, ZeroDivisionError):
+        top, slash, bottom = text.partition("/")
+        return float(top) / float(bottom) if slash else float(top)
+    return text
+
+
+def _literal(key: str, value: Any) -> Any:
+    if getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False):
+        value = value.item()  # as from numpy.linspace
+    if not isinstance(value, str | float | int | list | tuple | None) or _value(repr(value)) != value:
+        raise UsageError(f"The parameter {key} cannot be {value!r}: give a number, text, true, false or a list.")
+    return value
+
+
+def _listed(parameters: Mapping[str, Any]) -> str:
+    def spelled(value: Any) -> str:
+        bare = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and _value(value) == value
+        return value if bare else repr(value).replace(", ", ",") if isinstance(value, list | tuple) else repr(value)
+
+    return ",".join(f"{key}={spelled(value)}" for key, value in parameters.items())

@@ -1,0 +1,76 @@
+"""Training's built-in attacks: each method's PGD, and the quick one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.attacks import pgd, signals
+from bench.attacks.searcher import Searcher, Tensors
+from bench.attacks.threat import Threat
+from bench.norms import per_example
+from bench.training.methods import method_row
+from bench.training.settings import TrainSettings
+
+_QUICK_NOISE = 2.0  # in radii, as in N-FGSM
+
+
+@dataclass(frozen=True)
+class Inner:
+    """The start is drawn apart from the search, for the whole batch, so that processes and graphs change nothing."""
+
+    threat: Threat
+    search: Callable[[Searcher, Threat, Tensor, Tensor, Tensor], Tensor]  # (…, x, start, y) → x′
+    start: Callable[[Threat, Tensor, torch.Generator], Tensor] = Threat.start
+
+
+def inner_attack(settings: TrainSettings, steps: int | None = None) -> Inner | None:
+    """`steps` is for a quick run that needs more than one."""
+    kind = method_row(settings.method).attack
+    if not settings.eps or kind is None:
+        return None
+    threat = Threat(settings.norm, settings.eps, settings.step, settings.steps)
+    if settings.inner == "quick" and steps in (None, 1):
+        search = partial(one_step, spares_misclassified=settings.fat_tau == 0)
+        return Inner(replace(threat, step=threat.eps, steps=1), search, _wide_noise)
+    if steps and steps < threat.steps:
+        threat = replace(threat, step=max(threat.step, 1.5 * threat.eps / steps), steps=steps)
+    return {
+        "cross-entropy": Inner(threat, _climb_cross_entropy),
+        "cross-entropy from the input": Inner(threat, _climb_cross_entropy, _beside_the_input),
+        "divergence": Inner(threat, _climb_divergence, _beside_the_input),
+        "early-stopped": Inner(threat, partial(pgd.early_stopped, patience=settings.fat_tau)),
+    }[kind]
+
+
+def one_step(
+    searcher: Searcher, threat: Threat, x: Tensor, start: Tensor, y: Tensor, spares_misclassified: bool = False
+) -> Tensor:
+    """N-FGSM (de Jorge et al. 2022) in any norm: noise, then a step of the whole radius, and no return to the ball."""
+
+    def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
+        noisy = (x + start).clamp_(0, 1)
+        logits, gradient = searcher.gradient(noisy, lambda logits: signals.cross_entropy(logits, y))
+        moved = noisy.add(threat.direction(gradient), alpha=threat.eps).clamp_(0, 1)
+        return (moved.where(per_example(logits.argmax(1) == y, x), noisy) if spares_misclassified else moved,)
+
+    return searcher.in_batches(search, x, start, y)[0]
+
+
+def _climb_cross_entropy(searcher: Searcher, threat: Threat, x: Tensor, start: Tensor, y: Tensor) -> Tensor:
+    return pgd.last_iterate(searcher, threat, x, start, signals.cross_entropy, y)
+
+
+def _climb_divergence(searcher: Searcher, threat: Threat, x: Tensor, start: Tensor, y: Tensor) -> Tensor:
+    (clean,) = searcher.in_batches(lambda part: (searcher.logits(part).softmax(1),), x)
+    return pgd.last_iterate(searcher, threat, x, start, signals.divergence, clean)
+
+
+def _beside_the_input(threat: Threat, x: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.empty_like(x).normal_(std=0.001, generator=generator)
+
+
+def _wide_noise(threat: Threat, x: Tensor, generator: torch.Generator) -> Tensor:
+    return threat.start(x, generator).mul_(_QUICK_NOISE)
