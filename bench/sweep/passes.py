@@ -13,12 +13,7 @@ _PGD20, _VALIDATION = 42, 22
 
 def step_passes(settings: TrainSettings) -> float:
     """Of one example in one update. A weight gradient counts as a pass, so PGD-10 training makes 23."""
-    objective = method_row(settings.method).objective
-    views = 2 if objective in ("trades", "mart") else 1
-    attack = 2 * settings.steps + (objective == "trades") if settings.eps and objective != "natural" else 0
-    perturbation = 3 if settings.awp_gamma else 0
-    norms = 2 if settings.alpha else 0
-    return attack + views * (3 + perturbation + norms)
+    return settings.update_passes()
 
 
 def epoch_passes(settings: TrainSettings, examples: int) -> float:

@@ -15,7 +15,7 @@ from bench.settings import radius_warning
 from bench.sweep.cells import Cell
 from bench.training.feed import Feed
 from bench.training.network import initial_model
-from bench.training.objectives import build_objective
+from bench.training.step import load_pieces
 
 _DATA = ("data", "data_dir", "image_size", "train_size", "val_size", "augment", "batch_size", "extra_data")
 _NETWORK = ("arch", "normalize", "init")
@@ -30,8 +30,8 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     for attack in cells[0].evaluation.attack:
         named_attack(attack)
     with own_random_state(cpu):
-        for cell, *_ in _alike(cells, ["method"]):
-            build_objective(cell.training)
+        for cell, *_ in _alike(cells, ["method", "inner", "outer"]):
+            load_pieces(cell.training)
         for sharing_data in _alike(cells, _DATA):
             feed = Feed(sharing_data[0].training, cpu)
             for cell, *_ in _alike(sharing_data, _NETWORK):
