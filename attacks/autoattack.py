@@ -1,27 +1,32 @@
 """AutoAttack (Croce and Hein 2020): the authors' code, driven one stage and one batch at a time."""
 
 import logging
+import math
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.errors import AttackError
-from bench.norms import NORMS, peak
+from bench.norms import peak
 
 from .searcher import Network, Searcher, Tensors
 from .shortcuts import shortcuts
 from .threat import Threat
 
 _STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
+_RAND = ("apgd-ce", "apgd-dlr")
 
 
-def stages(classes: int) -> tuple[str, ...]:
-    """The targeted DLR loss needs four classes; with fewer the result is not standard."""
+def stages(classes: int, random: bool = False) -> tuple[str, ...]:
+    """The DLR loss needs three classes, and its targeted form four; with fewer the result is not standard."""
+    if random:
+        return _RAND if classes >= 3 else _RAND[:1]
     return _STANDARD if is_standard(classes) else tuple(stage for stage in _STANDARD if stage != "apgd-t")
 
 
@@ -29,43 +34,70 @@ def is_standard(classes: int) -> bool:
     return classes >= 4
 
 
-def image_shape(shape: tuple[int, ...], norm: str) -> tuple[int, ...]:
-    """The (C, H, W) in which Square sees an input. A vector is laid out as near to a square as its length allows."""
-    if len(shape) != 3:
-        size = torch.Size(shape).numel()
-        height = max(side for side in range(1, int(size**0.5) + 1) if size % side == 0)
-        shape = (1, height, size // height) if height > 1 else (size, 1, 1)
-    geometry = NORMS[norm]
-    if geometry.peer_name is None:
-        raise AttackError(f"AutoAttack has no {geometry.symbol} version. Use --suite fast.")
-    if min(shape[1:]) < geometry.smallest_side_for_square:
-        raise AttackError(
-            f"AutoAttack's {geometry.symbol} Square needs images of at least {geometry.smallest_side_for_square} "
-            f"pixels a side, and these inputs make {shape[1]}×{shape[2]}. Use --suite fast."
-        )
-    return shape
+def check_norm(threat: Threat) -> None:
+    if threat.geometry.peer_name is None:
+        raise AttackError(f"AutoAttack has no {threat.geometry.symbol} version. Use --suite fast.")
+
+
+def image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The (C, H, W) in which AutoAttack sees an input. Any other kind is laid out as near to a square as it can be."""
+    if len(shape) == 3:
+        return shape
+    size = math.prod(shape)
+    height = max(side for side in range(1, math.isqrt(size) + 1) if size % side == 0)
+    return (1, height, size // height) if height > 1 else (size, 1, 1)
+
+
+def canvas(shape: tuple[int, ...], tiles: int) -> Tensor:
+    """Where an input's values lie, as a mask, on the smallest image that the authors' Square can start from.
+
+    Under ℓ2 it lays `tiles` tiles down an image, and crashes if one overhangs, as on 32×24 or 24×24. The model never
+    sees the padding.
+    """
+
+    def fits(height: int, width: int) -> bool:
+        tile, margin = height // tiles, height % tiles // 2
+        return tile == 1 or margin <= min(height % tile, width % tile)
+
+    channels, height, width = image_shape(shape)
+    if len(shape) != 3 and min(height, width) < tiles:
+        side = tiles * math.ceil(math.sqrt(math.prod(shape)) / tiles)
+        return (torch.arange(side * side) < math.prod(shape)).view(1, side, side)
+    sizes = product(*(range(max(side, tiles), max(side, tiles) + tiles) for side in (height, width)))
+    mask = torch.zeros(channels, *min((size for size in sizes if fits(*size)), key=math.prod), dtype=torch.bool)
+    mask[:, :height, :width] = True
+    return mask
 
 
 def run_stage(
-    network: Network, threat: Threat, stage: str, x: Tensor, y: Tensor, classes: int, seed: int
+    network: Network, threat: Threat, stage: str, x: Tensor, y: Tensor, classes: int, seed: int, random: bool = False
 ) -> tuple[Tensor, list[str]]:
     """The points that one stage claims (clean where it found none), and the warnings it logged."""
     from pyautoattack import AutoAttack, checks
 
+    shape = tuple(x.shape[1:])
+    mask = canvas(shape, threat.geometry.smallest_side_for_square if stage == "square" else 1)
+    places = None if mask.all() else mask.flatten().nonzero()[:, 0].to(x.device)
+
+    def inputs(images: Tensor) -> Tensor:
+        return (images if places is None else images.flatten(1)[:, places]).reshape(-1, *shape)
+
     def model(images: Tensor) -> Tensor:
-        logits = network(images.reshape(-1, *x.shape[1:]))
+        logits = network(inputs(images))
         if images.requires_grad and not logits.requires_grad:
             return logits + 0 * images.flatten(1)[:, :1]  # a model that cuts the graph has zero gradients
         return logits.clone()  # AutoAttack edits logits in place
 
-    attack = AutoAttack(model, norm=threat.geometry.peer_name, eps=threat.eps, seed=seed, device=x.device)
+    norm, version = threat.geometry.peer_name, "rand" if random else "standard"
+    attack = AutoAttack(model, norm=norm, eps=threat.eps, seed=seed, device=x.device, version=version)
     attack.attacks_to_run = [stage]
     attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
     checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # or one dynamic model would taint every later one
-    images = x.reshape(len(x), *image_shape(tuple(x.shape[1:]), threat.norm)).contiguous()
+    images = x if places is None else x.new_zeros(len(x), mask.numel()).index_copy_(1, places, x.flatten(1))
+    images = images.reshape(len(x), *mask.shape).contiguous()
     with _contained(x.device) as warnings, shortcuts(attack, x.device):
         points, _ = attack.run_standard_evaluation(images, y, batch_size=len(x))
-    return points.detach().reshape(x.shape), sorted(warnings)
+    return inputs(points.detach()), sorted(warnings)
 
 
 class _Collector(logging.Handler):

@@ -3,6 +3,7 @@
 Each check returns plain sentences by flag code, and nothing when all is well.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -10,46 +11,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .pgd import worst_iterate
+from .pgd import until_broken
 from .searcher import Searcher
 from .threat import Threat
 from .unmasking import are_probabilities
 from .verify import Judge
 
-Doubts = dict[str, str]
+Flags = dict[str, str]
+_REPEATS = 24
+# On sound models a stronger attack takes up to a sixth of PGD's survivors.
+_UNDERCUT_SHARE, _UNDERCUT_POINTS = 0.25, 5
 
 
-def check_outputs(judge: Judge, x: Tensor) -> Doubts:
-    doubts = {}
-    first, *others = (judge.logits(x) for _ in range(3))
-    if any((first - other).abs().max() > 1e-5 * first.abs().max() for other in others):
-        doubts["random_output"] = (
-            "The model gives different outputs for the same input, which these attacks do not allow for."
+def check_outputs(judge: Judge, x: Tensor) -> Flags:
+    flags = {}
+    first, *others = (judge.logits(x) for _ in range(2))
+    # Many small calls too, since a model may toss one coin for a whole batch.
+    once, *again = (judge.logits(x[:2]) for _ in range(_REPEATS))
+    if any((a - b).abs().max() > 1e-5 * a.abs().max() for a, b in [(first, others[0]), *((once, b) for b in again)]):
+        flags["random_output"] = (
+            "The model gives different outputs for the same input, so each figure is its expected accuracy."
         )
     if are_probabilities(first):
-        doubts["softmax_output"] = (
+        flags["softmax_output"] = (
             "The model returns probabilities instead of logits, which weakens the attacks: remove its final softmax."
         )
-    return doubts
+    return flags
 
 
 def check_gradients(
-    searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
-) -> Doubts:
-    """On a few examples that the model classifies correctly."""
+    searcher: Searcher, plain: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+) -> Flags:
+    """On a few examples that the model classifies correctly. `plain` runs the model itself."""
 
     def survivors(eps: float, steps: int, x: Tensor, y: Tensor) -> Tensor:
         wider = replace(threat, eps=eps, step=2.5 * eps / steps, steps=steps)
-        return ~judge.breaks(wider, worst_iterate(searcher, wider, x, y, generator), x, y)
+        return ~judge.breaks(wider, until_broken(searcher, judge, wider, x, y, generator), x, y)
 
-    doubts = {}
-    plain = Searcher(lambda x: judge.model(x.clone()), judge.rows)
+    flags = {}
     (gradient,) = plain.in_batches(
         lambda x, y: plain.gradient(x, lambda z: z.softmax(1) - F.one_hot(y, z.shape[1]))[1:], x, y
     )
     flat = int((gradient.nan_to_num(0.0).flatten(1) == 0).all(1).sum())
     if flat > len(y) / 10:
-        doubts["zero_gradients"] = (
+        flags["zero_gradients"] = (
             f"The loss has a zero or undefined gradient on {flat} of {len(y)} examples: masked gradients make a model "
             "look more robust than it is."
         )
@@ -57,21 +62,21 @@ def check_gradients(
     everything = float(threat.geometry.size(torch.ones(1, x[0].numel(), dtype=torch.float64)))
     left = survivors(everything, 10, x, y)
     if left.any() and (count := int(survivors(everything, 100, x[left], y[left]).sum())) > len(y) / 20:
-        doubts["unbounded_attack_fails"] = (
+        flags["unbounded_attack_fails"] = (
             f"PGD with no limit on the perturbation leaves {count} of {len(y)} examples correct, where any sound model "
             "would have none: a sign of masked gradients."
         )
 
     near, far = (int(survivors(factor * threat.eps, 10, x, y).sum()) for factor in (1, 3))
     if far - near > max(1, len(y) / 10):
-        doubts["accuracy_rises"] = (
+        flags["accuracy_rises"] = (
             f"PGD leaves more examples correct at three times the radius ({far} against {near}), so it is missing "
             "breaks that exist."
         )
-    return doubts
+    return flags
 
 
-def check_predictions(predicted: Counter[int], labels: Tensor) -> Doubts:
+def check_predictions(predicted: Counter[int], labels: Tensor) -> Flags:
     ((favourite, count),) = predicted.most_common(1)
     if len(labels) >= 10 and count >= 0.98 * len(labels) and (labels == favourite).float().mean() < 0.9:
         return {
@@ -81,7 +86,39 @@ def check_predictions(predicted: Counter[int], labels: Tensor) -> Doubts:
     return {}
 
 
-def check_square(broken_by_square: int, examples: int) -> Doubts:
+def check_accuracy(correct: int, examples: int, classes: int) -> Flags:
+    """Within what guessing gives by luck, though a high accuracy on a handful of examples is not held against it."""
+    chance = 1 / classes
+    luck = min(2.5 * math.sqrt(chance * (1 - chance) / examples), chance, (1 - chance) / 2)
+    if correct / examples > chance + luck:
+        return {}
+    return {
+        "chance_accuracy": f"Clean accuracy is {100 * correct / examples:.2f}%, no better than guessing: check the "
+        "normalisation, the architecture and the order of the classes."
+    }
+
+
+def check_step(threat: Threat) -> Flags:
+    if threat.steps * threat.step >= threat.eps * (1 - 1e-6):
+        return {}
+    return {
+        "small_step": f"{threat.steps} steps of {threat.step:.3g} cannot reach the edge of a ball of radius "
+        f"{threat.eps:.3g}, so PGD overstates robustness: raise --step, or leave it out."
+    }
+
+
+def check_undercut(accuracy: float, survivors: int, broken: int) -> Flags:
+    """PGD left `accuracy` percent correct, and a stronger search then broke `broken` of some of its `survivors`."""
+    share = broken / max(survivors, 1)
+    if broken < 4 or share < _UNDERCUT_SHARE or share * accuracy < _UNDERCUT_POINTS:
+        return {}
+    return {
+        "pgd_undercut": f"A stronger search broke {broken} of {survivors} examples that PGD-20 left, so PGD's "
+        f"{accuracy:.1f}% is about {share * accuracy:.0f} points too high: a sign of masked gradients."
+    }
+
+
+def check_square(broken_by_square: int, examples: int) -> Flags:
     """AutoAttack's own bar of 0.2 points, and never a single example."""
     if broken_by_square > max(1, 0.002 * examples):
         return {

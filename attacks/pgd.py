@@ -1,6 +1,8 @@
-"""Projected gradient descent: one step, and the three loops built on it. None of them waits for the device."""
+"""Projected gradient descent: one step, and the loops built on it. Only the last waits for the device."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,8 +12,11 @@ from bench.norms import per_example
 from . import signals
 from .searcher import Searcher, Tensors
 from .threat import Threat
+from .verify import Judge
 
 Signal = Callable[[Tensor, Tensor], Tensor]
+# Most examples that fall do so early. Each look at which have costs a wait for the device.
+_LOOKS = (2, 3, 4, 6, 9, 14)
 
 
 def _advance(threat: Threat, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
@@ -64,7 +69,7 @@ def _tracked_step(
 
 
 def worst_iterate(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-    """Evaluation's attack: cross-entropy from a random start, returning the most misclassified iterate.
+    """Validation's attack: cross-entropy from a random start, returning the most misclassified iterate.
 
     Where there is none it returns the last, since a searcher in 16 bits cannot tell which came nearest.
     """
@@ -77,3 +82,33 @@ def worst_iterate(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, gene
         return keep_better(point, signals.margin(searcher.logits(point), y).clamp_min(0), best, best_margin)[:1]
 
     return searcher.in_batches(search, x, threat.start(x, generator), y)[0]
+
+
+def until_broken(
+    searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Evaluation's attack: `worst_iterate`, with no further steps on an example once the judge finds it broken."""
+
+    def advance(steps: int, x: Tensor, y: Tensor, point: Tensor, best: Tensor, margin: Tensor) -> Tensors:
+        for _ in range(steps):
+            point, best, margin = searcher.repeated(_tracked_step, threat, point, x, y, best, margin)
+        return point, best, margin
+
+    def finish(y: Tensor, point: Tensor, best: Tensor, margin: Tensor) -> Tensors:
+        return keep_better(point, signals.margin(searcher.logits(point), y).clamp_min(0), best, margin)[:1]
+
+    found, rows = x.clone(), torch.arange(len(x), device=x.device)
+    point = threat.project(x + threat.start(x, generator), x)
+    best, margin = point, x.new_full(y.shape, -torch.inf)
+    looks = [0, *(look for look in (*_LOOKS, *range(20, threat.steps, 20)) if look < threat.steps), threat.steps]
+    for begin, end in pairwise(looks):
+        if len(claimed := (margin > 0).nonzero()[:, 0]):
+            fallen = claimed[judge.breaks(threat, best[claimed], x[claimed], y[claimed])]
+            found[rows[fallen]] = best[fallen]
+            left = torch.ones_like(rows).index_fill_(0, fallen, 0).nonzero()[:, 0]
+            if not len(left):
+                return found
+            rows, x, y, point, best, margin = (column[left] for column in (rows, x, y, point, best, margin))
+        point, best, margin = searcher.in_batches(partial(advance, end - begin), x, y, point, best, margin)
+    found[rows] = searcher.in_batches(finish, y, point, best, margin)[0]
+    return found

@@ -1,10 +1,9 @@
 """Quicker routes through AutoAttack's own code, with the same arithmetic and the same random numbers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,10 +17,13 @@ def shortcuts(attack: Any, device: torch.device) -> Iterator[None]:
     attack.square.eta_rectangles = cache(attack.square.eta_rectangles)
     # Square draws its corners on the host, moves them to the device, and waits for them at every slice.
     attack.square.random_int = lambda low, high: int(low + (high - low) * torch.rand(1))
-    with ExitStack() as stack:
-        for name in ("projection_l2", "projection_linf") if device.type == "cpu" else ():
-            stack.enter_context(patch.object(fab_base, name, _with_vector_sort(getattr(fab_base, name))))
+    names = ("projection_l2", "projection_linf") if device.type == "cpu" else ()
+    originals = {name: getattr(fab_base, name) for name in names}
+    vars(fab_base).update({name: _with_vector_sort(projection) for name, projection in originals.items()})
+    try:
         yield
+    finally:
+        vars(fab_base).update(originals)
 
 
 def stable_argsort(rows: Tensor) -> Tensor:

@@ -2,15 +2,11 @@
 
 import ast
 import inspect
-import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +14,7 @@ from bench.errors import AttackError
 from bench.wording import guess_or_choices
 
 from .searcher import Network
+from .seeding import seeded
 from .threat import Threat
 
 _EXAMPLE = "torchattacks:CW or torchattacks:CW:c=1,steps=50"
@@ -35,29 +32,17 @@ class NamedAttack:
         accepted = inspect.signature(self.kind).parameters
         if "eps" in accepted and "steps" in accepted:
             known["alpha"] = threat.step
+        if "norm" in accepted and not known["norm"]:
+            raise AttackError(f"{self.name} has no {threat.geometry.symbol} version.")
         options = {name: value for name, value in known.items() if name in accepted} | self.options
         try:
-            with _seeded(seed):
+            with seeded(seed):
                 points: Tensor = self.kind(_AsModule(network, x.device), **options)(x.clone(), y)
         except torch.OutOfMemoryError:
             raise
         except (TypeError, ValueError, LookupError, ArithmeticError, NameError, RuntimeError, AssertionError) as error:
             raise AttackError(f"{self.name} failed on this model and data: {error}") from error
         return points.detach().to(x)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Some attacks draw from NumPy's or Python's global generator, which the caller must find as it was."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
 
 
 class _AsModule(nn.Module):

@@ -9,6 +9,9 @@ from .precision import full_precision
 from .searcher import Network
 from .threat import Threat
 
+# Of a random model: the draws that choose between points, and the fresh ones that give the figure.
+_DRAWS = (32, 64)
+
 
 class Judge:
     def __init__(self, model: Network, rows: int = 250) -> None:
@@ -23,6 +26,14 @@ class Judge:
         if not logits.isfinite().all():
             raise AttackError("The model gives NaN or infinite logits, so it has no accuracy. Check its weights.")
         return logits
+
+    def chances(self, x: Tensor, y: Tensor) -> Tensor:
+        """Two independent estimates of a random model's chance of the right answer.
+
+        Each draw is a call of its own, since a model may draw once for a whole batch.
+        """
+        correct = torch.stack([self.logits(x).argmax(1) == y for _ in range(sum(_DRAWS))], 1).float()
+        return torch.stack([part.mean(1) for part in correct.split(list(_DRAWS), 1)], 1)
 
     def breaks(self, threat: Threat, points: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Which points are inside the ball, inside [0, 1], and misclassified."""

@@ -30,6 +30,9 @@ ATTACKS = {
     ]
 }
 
+# Its loops cost the same Python time for any batch, and only a GPU makes that matter at the authors' 250.
+AUTOATTACK_BATCH = {"cpu": 250, "cuda": 2000}
+
 # After the clean pass.
 SUITES = {
     "pgd": ("pgd20",),

@@ -9,19 +9,15 @@ from bench.cli.flags import add_settings, given_settings
 from bench.evaluation.settings import EvalSettings
 from bench.norms import NORMS
 from bench.settings import spelled
+from bench.suites import ATTACKS
+from bench.wording import counted
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from bench.leaderboards.record import Result
 
-_NAMES = {
-    "clean": "Clean",
-    "pgd20": "PGD-20",
-    "fast": "Fast attack",
-    "autoattack": "AutoAttack",
-    "best_known": "Best known",
-}
+_NAMES = {"clean": "Clean", "best_known": "Best known"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,6 +38,15 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _name(key: str, result: Result) -> str:
+    if key not in ATTACKS:
+        return _NAMES.get(key, key.replace("autoattack/", "  after "))
+    name = ATTACKS[key].name.removeprefix("the ")
+    if key == "autoattack" and not result.autoattack_standard:
+        name += " (rand)" if result.autoattack_version == "rand" else " (non-standard)"
+    return name[0].upper() + name[1:]
+
+
 def _show(result: Result, console: Console) -> None:
     from rich import box
     from rich.table import Table
@@ -53,17 +58,19 @@ def _show(result: Result, console: Console) -> None:
     for column in ("Accuracy (%)", "Examples", "Seconds"):
         table.add_column(column, justify="right")
     for key, percent in result.accuracy.items():
-        name = _NAMES.get(key, key.replace("autoattack/", "  after "))
-        if key == "autoattack" and not result.autoattack_standard:
-            name += " (non-standard)"
         seconds = f"{result.seconds[key]:.1f}" if key in result.seconds else ""
         style = "bold" if key == "best_known" else "dim" if key.startswith("autoattack/") else ""
-        table.add_row(name, f"{percent:.2f}", f"{len(result.outcomes[key]):,}", seconds, style=style)
+        table.add_row(_name(key, result), f"{percent:.2f}", f"{len(result.outcomes[key]):,}", seconds, style=style)
     console.print(table)
     if (run := result.training) and run.last_pgd20 is not None and run.overfit is not None:
         console.print(
             f"Last checkpoint: PGD-20 {run.last_pgd20:.2f}%. Overfit {run.overfit:.2f}% (best: epoch {run.epoch})."
         )
+    for key, notes in result.notes.items():
+        console.print(f"{_name(key, result)}: {' '.join(notes)}", soft_wrap=True)
+    for key, refused in result.refused.items():
+        if refused:
+            console.print(f"{key}: {counted(refused, 'point')} refused, outside the ball or [0, 1].", soft_wrap=True)
     if result.data.note:
         console.print(f"Data: {result.data.note}", soft_wrap=True)
     for flag in result.flags:

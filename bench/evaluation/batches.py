@@ -9,8 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from bench.attacks.seeding import seeded
 from bench.errors import RunError
-from bench.evaluation.journal import Entry, Journal
+from bench.evaluation.journal import Journal, SavedBatch
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import derived_seed
 from bench.hardware.memory import out_of_memory
@@ -48,35 +49,36 @@ class Batches:
         stage: str,
         indices: Tensor,
         size: int,
-        work: Callable[[Tensor, int], Entry],
+        work: Callable[[Tensor, int], SavedBatch],
         prepare: Callable[[], object] = lambda: None,
-    ) -> list[Entry]:
-        """Entries that cover each of `indices` once. `work(batch, seed)` is timed; `prepare` comes before it."""
+        label: str | None = None,
+    ) -> list[SavedBatch]:
+        """Batches that cover each of `indices` once. `work(batch, seed)` is timed; `prepare` comes before it."""
         stored = self._cluster.by_leader(lambda: self._journal.read(stage))
-        entries = _reusable(stored, indices)
-        done = torch.cat([indices[:0], *(entry.indices for entry in entries)])
-        if entries and not self.resumed:
+        saved = _reusable(stored, indices)
+        done = torch.cat([indices[:0], *(batch.indices for batch in saved)])
+        if saved and not self.resumed:
             self._progress.note("Reusing the batches that an earlier evaluation finished.")
             self.resumed = True
         share = self._cluster.shard(indices)
         pending, own = share[~torch.isin(share, done)], []
-        with self._progress.task(stage, len(share), len(share) - len(pending)) as advance:
+        with self._progress.task(label or stage, len(share), len(share) - len(pending)) as advance:
             while len(pending):
                 self._within_memory(prepare)
-                entry = self._within_memory(lambda rest=pending: self._timed(stage, rest, size, work))  # type: ignore[misc]
-                self._journal.write(stage, entry)
-                own.append(entry)
-                pending = pending[len(entry.indices) :]
-                advance(len(entry.indices))
-        entries += [entry for theirs in self._cluster.gather(own) for entry in theirs]
-        return sorted(entries, key=lambda entry: int(entry.indices[0]))
+                batch = self._within_memory(lambda rest=pending: self._timed(stage, rest, size, work))  # type: ignore[misc]
+                self._journal.write(stage, batch)
+                own.append(batch)
+                pending = pending[len(batch.indices) :]
+                advance(len(batch.indices))
+        saved += [batch for theirs in self._cluster.gather(own) for batch in theirs]
+        return sorted(saved, key=lambda batch: int(batch.indices[0]))
 
-    def _timed(self, stage: str, pending: Tensor, size: int, work: Callable[[Tensor, int], Entry]) -> Entry:
+    def _timed(self, stage: str, pending: Tensor, size: int, work: Callable[[Tensor, int], SavedBatch]) -> SavedBatch:
         seed, began = derived_seed(self._seed, stage, int(pending[0])), time.perf_counter()
-        torch.manual_seed(seed)  # for a model that draws random numbers
-        entry = work(pending[: max(1, size >> self._halvings)], seed)
-        entry.notes["seconds"] = time.perf_counter() - began
-        return entry
+        with seeded(seed):  # for a model or an attack that draws random numbers
+            batch = work(pending[: max(1, size >> self._halvings)], seed)
+        batch.details["seconds"] = time.perf_counter() - began
+        return batch
 
     def _within_memory(self, work: Callable[[], _T]) -> _T:
         while True:
@@ -92,11 +94,11 @@ class Batches:
             self._progress.note("Out of memory: going on with half the batch.")
 
 
-def _reusable(stored: list[Entry], indices: Tensor) -> list[Entry]:
+def _reusable(stored: list[SavedBatch], indices: Tensor) -> list[SavedBatch]:
     """Evaluations with different --autoattack-n leave batches that overlap, or that reach beyond `indices`."""
-    wanted, entries = set(indices.tolist()), []
-    for entry in stored:
-        if wanted.issuperset(theirs := entry.indices.tolist()):
+    wanted, saved = set(indices.tolist()), []
+    for batch in stored:
+        if wanted.issuperset(theirs := batch.indices.tolist()):
             wanted.difference_update(theirs)
-            entries.append(entry)
-    return entries
+            saved.append(batch)
+    return saved

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bench.attacks.torchattacks import named_attack
 from bench.errors import UsageError
+from bench.evaluation.added import added_attack
 from bench.evaluation.adversarial import check_room, save_adversarial
 from bench.evaluation.batches import explaining_memory
 from bench.evaluation.journal import journal_for, short_hash
@@ -39,7 +39,7 @@ def evaluate_checkpoint(
     """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
     settings = parse_settings(EvalSettings, given)
     for spec in settings.attack:
-        named_attack(spec)
+        added_attack(spec)
     run = _finished_run(Path(source).expanduser())
     device = choose_device(settings.device)
     with explaining_memory(), ExitStack() as stack:
@@ -61,7 +61,9 @@ def evaluate_checkpoint(
         journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
         measurement = Measurement(subject, settings, journal, cluster, progress)
         result = measurement.result(folder.resolve().name, _command(str(source), settings))
-        if run:
+        if run and not subject.threat.eps:
+            result = replace(result, training=_training(run, opened, None, None))
+        elif run:
             last = open_subject(str(run.checkpoint("last")), settings, device, SILENT).subject
             same = last.about_model.sha256 == subject.about_model.sha256
             last_pgd20 = result.accuracy["pgd20"] if same else _pgd20(last, settings, folder, cluster, progress)
@@ -94,17 +96,28 @@ def _usual_folder(path: Path, opened: Opened) -> Path:
 def _command(source: str, settings: EvalSettings) -> str:
     usual = asdict(EvalSettings())
     chosen = {name: value for name, value in asdict(settings).items() if value != usual[name]}
-    return command_line(["bench", "eval", source], {k: v for k, v in chosen.items() if k not in _CIRCUMSTANCES})
+    chosen |= {name: _absolute(chosen[name]) for name in ("data", "arch") if name in chosen}
+    if settings.attack:
+        chosen["attack"] = tuple(_absolute(str(spec)) for spec in settings.attack)
+    flags = {name: value for name, value in chosen.items() if name not in _CIRCUMSTANCES}
+    return command_line(["bench", "eval", _absolute(source)], flags)
+
+
+def _absolute(spec: str) -> str:
+    """A local file, alone or as FILE.py:callable, named so that the command runs in any folder."""
+    file, ending, rest = spec.partition(".py:")
+    path = Path(file + ending[:-1]).expanduser()
+    return f"{path.absolute()}{ending[-1:]}{rest}" if path.exists() else spec
 
 
 def _pgd20(subject: Subject, settings: EvalSettings, folder: Path, cluster: Cluster, progress: Progress) -> float:
     progress.note("The last checkpoint, for Overfit:")
-    settings = replace(settings, suite="pgd", save_adversarial=None)
+    settings = replace(settings, suite="pgd", attack=(), steps=None, save_adversarial=None)
     journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
     return Measurement(subject, settings, journal, cluster, progress).pgd20_accuracy()
 
 
-def _training(run: Run, opened: Opened, best_pgd20: float, last_pgd20: float) -> TrainingInfo:
+def _training(run: Run, opened: Opened, best_pgd20: float | None, last_pgd20: float | None) -> TrainingInfo:
     if opened.source.card is None:
         raise UsageError(f"{run.checkpoint('best')} was not written by bench train. Give that file, not its folder.")
     config, history = run.config(), run.history()
@@ -117,7 +130,7 @@ def _training(run: Run, opened: Opened, best_pgd20: float, last_pgd20: float) ->
         epoch=opened.source.card.training["epoch"],
         history=history,
         last_pgd20=last_pgd20,
-        overfit=100 * (best_pgd20 - last_pgd20) / best_pgd20 if best_pgd20 else None,
+        overfit=100 * (best_pgd20 - last_pgd20) / best_pgd20 if best_pgd20 and last_pgd20 is not None else None,
         code=config.get("code"),
         levers=config.get("levers"),
         notes=config.get("notes"),
@@ -132,6 +145,8 @@ def _store(result: Result, measurement: Measurement, settings: EvalSettings, fol
     identity = short_hash(
         (model.sha256, model.arch, model.normalization, result.data.sha256, threat, attacks),
         (settings.seed, settings.batch_size, settings.plain, settings.curve),
+        *(["tuned"] if settings.autoattack_tuned else []),
+        *([settings.deep_budget] if "deep" in attacks else []),
     )
     label = re.sub(r"[^\w+-]+", "-", result.name)[:80]
     stem = f"{label}-{settings.suite}-{identity[:8]}"

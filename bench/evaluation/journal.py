@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 
 from bench import __version__
+from bench.attacks.seeding import seeded
 from bench.attacks.verify import Judge
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
 from bench.files import write_file
 from bench.hardware.devices import generator_for
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Entry:
+class SavedBatch:
     indices: Tensor
-    values: Tensor  # per example: the class predicted, or whether an attack broke it
+    values: Tensor  # per example, such as the chances that an attack left it
     pictured: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))  # whose breaks `points` holds
     points: Tensor = field(default_factory=lambda: torch.zeros(0))
-    notes: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 def short_hash(*parts: object) -> str:
@@ -40,22 +41,22 @@ class Journal:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
 
-    def read(self, stage: str) -> list[Entry]:
-        entries = []
+    def read(self, stage: str) -> list[SavedBatch]:
+        saved = []
         for path in sorted(self.folder.glob(f"{short_hash(stage)}-*")) if self.folder else []:
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                    entries.append(Entry(**tensors, notes=json.loads(file.metadata()["notes"])))
+                    saved.append(SavedBatch(**tensors, details=json.loads(file.metadata()["details"])))
             except safetensors.SafetensorError:
                 path.unlink()  # its batch is simply done again
-        return entries
+        return saved
 
-    def write(self, stage: str, entry: Entry) -> None:
+    def write(self, stage: str, batch: SavedBatch) -> None:
         if self.folder:
-            tensors = {name: value.clone().contiguous() for name, value in vars(entry).items() if name != "notes"}
-            content = safetensors.torch.save(tensors, {"format": str(_FORMAT), "notes": json.dumps(entry.notes)})
-            write_file(self.folder / f"{short_hash(stage)}-{int(entry.indices[0]):09}.safetensors", content)
+            tensors = {name: value.clone().contiguous() for name, value in vars(batch).items() if name != "details"}
+            content = safetensors.torch.save(tensors, {"format": str(_FORMAT), "details": json.dumps(batch.details)})
+            write_file(self.folder / f"{short_hash(stage)}-{int(batch.indices[0]):09}.safetensors", content)
 
     def discard(self) -> None:
         if self.folder:
@@ -66,15 +67,7 @@ def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
     """The journal of this very model, data and settings, or an empty one."""
     model = subject.about_model
     identity = short_hash(
-        (
-            _FORMAT,
-            __version__,
-            model.sha256,
-            model.arch,
-            model.normalization,
-            _code(subject.model),
-            subject.code_sha256,
-        ),
+        (_FORMAT, __version__, model.sha256, model.arch, model.normalization, _code(subject.model)),
         (subject.code_sha256, subject.about_data.sha256, subject.threat),
         (settings.seed, settings.batch_size, settings.plain, bool(settings.save_adversarial)),
     )
@@ -82,12 +75,12 @@ def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
     # The same weights and files can still compute something else, say through an environment variable.
     x = subject.first(2)
     noise = torch.rand(x.shape, generator=generator_for("cpu", "fingerprint")).to(x.device)
-    torch.manual_seed(0)
-    logits = Judge(subject.model, 1).logits(x.lerp(noise, 0.05)).cpu()
+    with seeded(0):
+        logits = Judge(subject.model, 1).logits(x.lerp(noise, 0.05)).cpu()
     stored = journal.read("fingerprint")
     if not stored or not torch.allclose(stored[0].values, logits, rtol=0, atol=1e-4 * float(logits.abs().max())):
         journal.discard()
-        journal.write("fingerprint", Entry(torch.arange(len(x)), logits))
+        journal.write("fingerprint", SavedBatch(torch.arange(len(x)), logits))
     return journal
 
 

@@ -1,7 +1,6 @@
 """One evaluation: the clean pass, the checks and each attack, gathered into a result."""
 
 import platform
-import time
 from collections import Counter
 from dataclasses import replace
 from importlib.metadata import version
@@ -11,21 +10,35 @@ from torch import Tensor
 
 from bench import __version__
 from bench.attacks import autoattack, checks
-from bench.attacks.torchattacks import NamedAttack, named_attack
-from bench.evaluation.attackers import Attacker, Attackers
+from bench.evaluation.added import added_attack
+from bench.evaluation.attacks import Attack, Batch, Pgd, built_in
 from bench.evaluation.batches import Batches
-from bench.evaluation.journal import Entry, Journal
+from bench.evaluation.inspection import Inspection
+from bench.evaluation.journal import Journal, SavedBatch
+from bench.evaluation.outcomes import Outcome, expected_verdicts, verdicts
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
+from bench.evaluation.target import Target
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import describe_device
 from bench.leaderboards.record import Flag, Result, ThreatInfo
+from bench.norms import per_example
 from bench.progress import Progress
 from bench.suites import SUITES
 
-_CHECKED = 32
 PICTURED, PICTURED_AMONG = 8, 100
 _CURVE = (0.25, 0.5, 0.75, 1, 1.5, 2, 3)
+
+
+def attacks_of(subject: Subject, settings: EvalSettings) -> list[Attack]:
+    """In the order in which they run: the user's come before the dear ones, so that a mistake shows early."""
+    added = {attack.key: attack for attack in map(added_attack, settings.attack)}
+    if not subject.threat.eps:
+        return []
+    first, *others = (built_in(key, subject.threat) for key in SUITES[settings.suite])
+    longer = [Pgd(replace(subject.threat, steps=settings.steps))] if settings.steps not in (None, 20) else []
+    cheap = [attack for attack in others if attack.passes() < 1000]
+    return [first, *longer, *cheap, *added.values(), *others[len(cheap) :]]
 
 
 class Measurement:
@@ -33,179 +46,158 @@ class Measurement:
         self, subject: Subject, settings: EvalSettings, journal: Journal, cluster: Cluster, progress: Progress
     ) -> None:
         self.subject, self._settings, self._cluster, self._progress = subject, settings, cluster, progress
-        self._attackers = Attackers(subject, settings, progress)
-        self._batches = Batches(journal, settings.seed, cluster, progress, self._attackers.shrink)
+        self._target = target = Target(subject, settings, progress)
+        self._attacks = attacks_of(subject, settings)
+        for attack in self._attacks:
+            attack.check(target)
+            target.expect(attack.dtype(target), attack.passes() * attack.examples(target))
+        self._batches = Batches(journal, settings.seed, cluster, progress, target.shrink)
         self._seconds: dict[str, float] = {}
-        self._doubts: checks.Doubts = dict(subject.flags)
+        self._notes: dict[str, list[str]] = {}
+        self._levers: dict[str, list[str]] = {}
+        self._refused: dict[str, int] = {}
         self.breaks: dict[int, Tensor] = {}  # by example: a few to picture, or all of them if they are to be saved
-        self.predictions = self._predict()
-        self._correct = self.predictions == subject.examples.labels
-        self._standing = self._correct.clone()
+        self._inspection = Inspection(target, self._batches)
+        self._flags = subject.flags | self._inspection.outputs()
+        self.predictions, self._best_known = self._clean_pass()
+        self._outcomes = {"clean": self._best_known}
 
     def pgd20_accuracy(self) -> float:
-        return _percent(self._pgd20())
+        self._measure(self._attacks[0])
+        return self._outcomes["pgd20"].percent
 
     def result(self, name: str, command: str) -> Result:
-        subject, settings, threat = self.subject, self._settings, self.subject.threat
-        suite, named = SUITES[settings.suite], [named_attack(spec) for spec in settings.attack]
-        if "autoattack" in suite and threat.eps:
-            autoattack.image_shape(subject.examples.shape, threat.norm)  # refuses now rather than hours from now
-        if _percent(self._correct) <= 100 / subject.outputs:
-            self._progress.note(
-                f"Clean accuracy is {_percent(self._correct):.2f}%, no better than guessing. Check the normalisation, "
-                "the architecture and the order of the classes."
-            )
-        self._check()
-        kept = {"clean": self._correct, "pgd20": self._pgd20()}
-        if settings.steps not in (None, threat.steps):
-            stage = f"pgd{settings.steps}"
-            longer = self._attackers.pgd(replace(threat, steps=settings.steps or 0))
-            kept[stage], _ = self._attack(stage, longer, self._correct)
-        if "fast" in suite:
-            kept["fast"] = self._fast()
-        for attack in named:  # before AutoAttack, so that a bad parameter shows early
-            kept[attack.name] = self._named(attack)
-        if "autoattack" in suite:
-            kept |= self._autoattack()
-        curve = self._curve(kept["pgd20"]) if settings.curve and threat.eps else []
-        kept["best_known"] = self._standing
+        subject, settings, threat, target = self.subject, self._settings, self.subject.threat, self._target
+        if at_chance := checks.check_accuracy(self._outcomes["clean"].count, len(subject.examples), subject.outputs):
+            self._progress.note(*at_chance.values())  # now, rather than after hours of attacks
+        self._flags |= at_chance | checks.check_predictions(Counter(self.predictions.tolist()), subject.examples.labels)
+        if self._attacks:
+            self._flags |= checks.check_step(threat) | self._inspection.gradients(self.predictions)
+            for attack in self._attacks:
+                self._measure(attack)
+            self._flags |= self._inspection.pgd(self._outcomes, self._best_known)
+        curve = self._curve() if settings.curve and threat.eps else []
+        self._seconds["checks"] = self._inspection.seconds
+        if target.tuning_seconds:
+            self._seconds["tuning"] = target.tuning_seconds
 
-        libraries = ["pyautoattack", "timm", *(["torchattacks"] if named else [])]
+        libraries = ["pyautoattack", "timm", *(library for attack in self._attacks for library in attack.libraries)]
         versions = {"bench": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
         processes = f" × {self._cluster.size}" if self._cluster.size > 1 else ""
+        code = {"network": subject.code_sha256} | {attack.key: attack.code for attack in self._attacks}
+        outcomes = self._outcomes | {"best_known": self._best_known}
         return Result(
             name=name,
             model=subject.about_model,
             data=subject.about_data,
             threat=ThreatInfo(threat.norm, threat.eps, threat.step),
-            outcomes={stage: "".join(map(str, mask.int().tolist())) for stage, mask in kept.items()},
-            flags=[Flag(code, message) for code, message in self._doubts.items()],
+            outcomes=expected_verdicts(outcomes) if target.random else verdicts(outcomes),
+            flags=[Flag(code, message) for code, message in self._flags.items()],
             seconds={stage: round(seconds, 4) for stage, seconds in self._seconds.items()},
             seed=settings.seed,
-            device=describe_device(subject.first(1).device) + processes,
+            device=describe_device(target.device) + processes,
             versions=versions | {library: version(library) for library in libraries},
             command=command,
-            autoattack_standard=autoattack.is_standard(subject.outputs),
+            autoattack_standard=autoattack.is_standard(subject.outputs) and not target.random,
             curve=curve,
-            code={"network": subject.code_sha256} if subject.code_sha256 else {},
+            code={key: digest for key, digest in code.items() if digest},
+            levers=self._levers,
+            refused=self._refused,
+            notes=self._notes,
+            autoattack_version="rand" if target.random else "standard",
+            labels=" ".join(map(str, subject.examples.labels.tolist())),
+            first_sha256=subject.examples.select(torch.arange(1)).digest(),
         )
 
-    def _predict(self) -> Tensor:
-        def work(indices: Tensor, seed: int) -> Entry:
-            return Entry(indices, self._attackers.judge.logits(self.subject.batch(indices)[0]).argmax(1).cpu())
+    def _clean_pass(self) -> tuple[Tensor, Outcome]:
+        judge = self._target.judge
 
-        indices = torch.arange(len(self.subject.examples))
-        entries = self._batches.run("clean", indices, 16 * self._attackers.rows, work)
-        self._seconds["clean"] = _total(entries, "seconds")
-        predictions = torch.empty_like(indices)
-        for entry in entries:
-            predictions[entry.indices] = entry.values
-        return predictions
+        def work(indices: Tensor, seed: int) -> SavedBatch:
+            x, y = self.subject.batch(indices)
+            predicted = judge.logits(x).argmax(1)
+            chances = judge.chances(x, y) if self._target.random else (predicted == y)[:, None].expand(-1, 2)
+            return SavedBatch(indices, torch.cat([predicted[:, None], chances], 1).float().cpu())
 
-    def _check(self) -> None:
-        attackers, threat = self._attackers, self.subject.threat
+        saved = self._batches.run("clean", torch.arange(len(self.subject.examples)), 16 * self._target.rows, work)
+        self._seconds["clean"] = _total(saved, "seconds")
+        values = torch.cat([batch.values for batch in saved])[torch.cat([batch.indices for batch in saved]).argsort()]
+        return values[:, 0].long(), Outcome(values[:, 1:])
 
-        def work(indices: Tensor, seed: int) -> Entry:
-            x = self.subject.first(_CHECKED)
-            doubts = checks.check_outputs(attackers.judge, x)
-            if threat.eps:
-                y, generator = self.predictions[: len(x)].to(x.device), torch.Generator(x.device).manual_seed(seed)
-                doubts |= checks.check_gradients(attackers.searcher, attackers.judge, threat, x, y, generator)
-            return Entry(indices, indices, notes={"doubts": doubts})
+    def _measure(self, attack: Attack) -> None:
+        """Run an attack that the result lists, stage by stage."""
+        stages, saved = attack.stages(self._target), list[SavedBatch]()
+        outcomes = [self._outcomes[attack.follows].first(attack.examples(self._target))]
+        for stage in stages:
+            outcome, theirs = self._attacked(stage, outcomes[-1])
+            outcomes.append(outcome)
+            saved += theirs
+            self._seconds[stage.key] = _total(theirs, "seconds")
+            if theirs and not any("failure" in batch.details for batch in theirs):
+                self._progress.note(f"{stage.key}: {outcome.percent:.2f}% ({self._seconds[stage.key]:.1f} s)")
+        self._seconds[attack.key] = _total(saved, "seconds")
+        findings = attack.findings([batch.details for batch in saved], outcomes)
+        self._flags |= findings.flags
+        if findings.notes:
+            self._notes[attack.key] = findings.notes
+        if findings.complete:
+            self._outcomes[attack.key] = outcomes[-1]
+            self._outcomes |= {stage.key: outcome for stage, outcome in zip(stages, outcomes[1:], strict=True)}
+        if levers := [lever for batch in saved for lever in batch.details["levers"]]:
+            self._levers[attack.key] = list(dict.fromkeys(levers))
+        if not attack.trusted:
+            self._refused[attack.key] = refused = int(_total(saved, "refused"))
+            if refused:
+                self._progress.note(f"{attack.key} left the ball on {refused:,} examples; those points do not count.")
 
-        (entry,) = self._batches.run("checks", torch.arange(1), 1, work, self._tune)
-        self._seconds["checks"] = entry.notes["seconds"]
-        self._doubts |= entry.notes["doubts"]
-        self._doubts |= checks.check_predictions(Counter(self.predictions.tolist()), self.subject.examples.labels)
+    def _attacked(self, attack: Attack, before: Outcome, *, counts: bool = True) -> tuple[Outcome, list[SavedBatch]]:
+        """What `attack` leaves of the examples that stand in `before`. If it `counts`, it adds to the best known."""
+        target = self._target
+        threat = attack.threat if isinstance(attack, Pgd) else target.threat
 
-    def _tune(self) -> None:
-        if self.subject.threat.eps and "tuning" not in self._seconds:
-            began = time.perf_counter()
-            _ = self._attackers.searcher
-            self._seconds["tuning"] = time.perf_counter() - began
+        def work(indices: Tensor, seed: int) -> SavedBatch:
+            x, y = self.subject.batch(indices)
+            attempt = attack.run(target, Batch(x, y, indices, seed))
+            points, details = attempt.points, attempt.details | {"levers": attack.searcher(target).levers}
+            if not attack.trusted or target.random:
+                legal = threat.contains(points, x).to(x.device)
+                points, details["refused"] = points.where(per_example(legal, x), x), int((~legal).sum())
+            if target.random:
+                chances = target.judge.chances(points, y).cpu()
+            else:
+                chances = (~target.judge.breaks(threat, points, x, y)).float().cpu()[:, None].expand(-1, 2)
+            rows = (chances[:, 0] < 1).nonzero()[: None if counts else 0, 0]
+            if not self._settings.save_adversarial:
+                rows = rows[(indices[rows] < PICTURED_AMONG) & (chances[rows, 0] < 0.5)][:PICTURED]
+            return SavedBatch(indices, chances, indices[rows], points[rows].cpu(), details)
 
-    def _attack(self, stage: str, attacker: Attacker, attacked: Tensor) -> tuple[Tensor, list[Entry]]:
-        """A stage that the result lists."""
-        kept, entries = self._survivors(stage, attacker, attacked)
-        self._seconds[stage] = _total(entries, "seconds")
-        if entries:
-            self._progress.note(f"{stage}: {_percent(kept):.2f}% ({self._seconds[stage]:.1f} s)")
-        return kept, entries
+        name, indices, size = attack.saved_as(target), before.standing.nonzero()[:, 0], attack.batch(target)
+        saved = self._batches.run(name, indices, size, work, lambda: attack.searcher(target), attack.key)
+        for batch in saved:
+            before = before.lowered(batch.indices, batch.values)
+            if counts:
+                self._add_to_best_known(batch)
+        return before, saved
 
-    def _survivors(
-        self, stage: str, attacker: Attacker, attacked: Tensor, *, within_threat: bool = True
-    ) -> tuple[Tensor, list[Entry]]:
-        """Of the examples in the mask `attacked`, those that the attacker leaves correct."""
+    def _add_to_best_known(self, batch: SavedBatch) -> None:
+        lower = set(batch.indices[batch.values[:, 0] < self._best_known.chances[batch.indices, 0]].tolist())
+        points = zip(batch.pictured.tolist(), batch.points, strict=True)
+        self.breaks |= {example: point for example, point in points if example in lower}
+        self._best_known = self._best_known.lowered(batch.indices, batch.values)
 
-        def work(indices: Tensor, seed: int) -> Entry:
-            attempt = attacker.attack(*self.subject.batch(indices), seed)
-            broken = attempt.broken.cpu()
-            rows = broken.nonzero()[:, 0]
-            if not within_threat:
-                rows = rows[:0]
-            elif not self._settings.save_adversarial:
-                rows = rows[indices[rows] < PICTURED_AMONG][:PICTURED]
-            return Entry(indices, broken, indices[rows], attempt.points[rows].cpu(), attempt.notes)
-
-        kept = attacked.clone()
-        indices = attacked.nonzero()[:, 0]
-        entries = self._batches.run(stage, indices, attacker.batch, work, self._tune) if self.subject.threat.eps else []
-        for entry in entries:
-            kept[entry.indices[entry.values]] = False
-            if within_threat:
-                self._standing[entry.indices[entry.values]] = False
-                for example, point in zip(entry.pictured.tolist(), entry.points, strict=True):
-                    self.breaks.setdefault(example, point)
-        return kept, entries
-
-    def _pgd20(self) -> Tensor:
-        return self._attack("pgd20", self._attackers.pgd(self.subject.threat), self._correct)[0]
-
-    def _fast(self) -> Tensor:
-        kept, entries = self._attack("fast", self._attackers.fast(), self._correct)
-        if _total(entries, "widened"):
-            self._progress.note("This model's gradients mislead, so the fast attack searched longer and without them.")
-        return kept
-
-    def _named(self, attack: NamedAttack) -> Tensor:
-        kept, entries = self._attack(attack.name, self._attackers.named(attack), self._correct)
-        if outside := int(_total(entries, "outside")):
-            self._progress.note(f"{attack.name} left the ball on {outside:,} examples; those points do not count.")
-        return kept
-
-    def _autoattack(self) -> dict[str, Tensor]:
-        by_stage, warnings = {}, set[str]()
-        kept = self._correct[: self._settings.autoattack_n]
-        for stage in autoattack.stages(self.subject.outputs):
-            before, name = kept, f"autoattack/{stage}"
-            kept, entries = self._attack(name, self._attackers.autoattack(stage), before)
-            by_stage[name] = kept
-            warnings.update(warning for entry in entries for warning in entry.notes["warnings"])
-        self._doubts |= checks.check_square(int((before & ~kept).sum()), len(kept))
-        if warnings:
-            self._doubts["autoattack_warning"] = f"AutoAttack itself warns: {'; '.join(sorted(warnings))}."
-        self._seconds["autoattack"] = sum(self._seconds[name] for name in by_stage)
-        return {"autoattack": kept} | by_stage
-
-    def _curve(self, pgd20: Tensor) -> list[list[float]]:
+    def _curve(self) -> list[list[float]]:
         """PGD-20 at each radius, on the survivors of the one before."""
-        threat, kept = self.subject.threat, self._correct
-        curve, self._seconds["curve"] = [[0.0, _percent(kept)]], 0.0
+        threat, outcome, pgd20 = self.subject.threat, self._outcomes["clean"], self._outcomes["pgd20"]
+        curve, self._seconds["curve"] = [[0.0, outcome.percent]], 0.0
         for factor in _CURVE:
             wider = replace(threat, eps=factor * threat.eps, step=factor * threat.step)
             if factor == 1:
-                kept = kept & pgd20
+                outcome = outcome.lowered(torch.arange(len(pgd20)), pgd20.chances)
             else:
-                stage, attacker = f"curve at {factor}ε", self._attackers.pgd(wider)
-                kept, entries = self._survivors(stage, attacker, kept, within_threat=factor < 1)
-                self._seconds["curve"] += _total(entries, "seconds")
-            curve.append([wider.eps, _percent(kept)])
+                outcome, saved = self._attacked(Pgd(wider, f"curve at {factor}ε"), outcome, counts=factor < 1)
+                self._seconds["curve"] += _total(saved, "seconds")
+            curve.append([wider.eps, outcome.percent])
         return curve
 
 
-def _percent(kept: Tensor) -> float:
-    return 100 * int(kept.sum()) / len(kept)
-
-
-def _total(entries: list[Entry], note: str) -> float:
-    return float(sum(entry.notes.get(note, 0) for entry in entries))
+def _total(saved: list[SavedBatch], detail: str) -> float:
+    return float(sum(batch.details.get(detail, 0) for batch in saved))

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from bench.attacks import autoattack
 from bench.attacks.threat import Threat
 from bench.data.split import ArraySplit
-from bench.evaluation.attackers import Attacker, Attackers
+from bench.evaluation.attacks import Attack, Batch, Pgd, built_in
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject, describe_model
+from bench.evaluation.target import Target
 from bench.leaderboards.record import DataInfo
 from bench.models.registry import build_network
 from bench.norms import L2
@@ -39,10 +39,10 @@ class AttackBench:
         model = build_network("preact-resnet18", SHAPE, 10).to(self.device).eval()
         x = torch.rand(_PGD_EXAMPLES[self._kind], *SHAPE, device=self.device)
         y = torch.zeros(len(x), dtype=torch.int64, device=self.device)
-        attackers = _attackers(model, x, "pgd")
+        target = _target(model, x, Pgd(_THREAT))
 
         def ours(threat: Threat) -> Callable[[], object]:
-            return lambda: attackers.pgd(threat).attack(x, y, 0)
+            return lambda: _survivors(target, [Pgd(threat)], x, y)
 
         def peer(threat: Threat) -> Callable[[], object]:
             attack, batches = (
@@ -69,9 +69,13 @@ class AttackBench:
         kept: dict[str, Tensor] = {}
 
         def ours(key: str) -> Contender:
-            attackers = _attackers(model, x, "fast" if key == "fast" else "standard")
-            stages = [attackers.fast()] if key == "fast" else list(map(attackers.autoattack, autoattack.stages(10)))
-            return Contender(lambda: kept.update({key: _survivors(stages, x, y)}), lambda: _survivors(stages[:1], x, y))
+            attack = built_in(key, _THREAT)
+            target = _target(model, x, attack)
+            stages = attack.stages(target)
+            return Contender(
+                lambda: kept.update({key: _survivors(target, stages, x, y)}),
+                lambda: _survivors(target, stages[:1], x, y),
+            )
 
         contenders = {key: ours(key) for key in keys}
         contenders["peer"] = Contender(
@@ -91,16 +95,22 @@ class AttackBench:
         ]
 
 
-def _attackers(model: nn.Module, x: Tensor, suite: str) -> Attackers:
+def _target(model: nn.Module, x: Tensor, attack: Attack) -> Target:
     frozen = copy.deepcopy(model).requires_grad_(False)
     test_set = ArraySplit(x[:1].expand(_TEST_SET, *SHAPE), torch.zeros(_TEST_SET, dtype=torch.int64))
     subject = Subject(frozen, describe_model(frozen, "", "", ""), test_set, DataInfo("", 10, ""), 10, _THREAT)
-    return Attackers(subject, EvalSettings(suite=suite), SILENT)
+    target = Target(subject, EvalSettings(), SILENT)
+    target.expect(attack.dtype(target), attack.passes() * _TEST_SET)
+    return target
 
 
-def _survivors(stages: list[Attacker], x: Tensor, y: Tensor) -> Tensor:
+def _survivors(target: Target, stages: list[Attack], x: Tensor, y: Tensor) -> Tensor:
+    def left_by(stage: Attack, rows: Tensor) -> Tensor:
+        points = stage.run(target, Batch(x[rows], y[rows], rows, 0)).points
+        return rows[~target.judge.breaks(_THREAT, points, x[rows], y[rows])]
+
     left = torch.arange(len(y), device=y.device)
     for stage in stages:
         if len(left):
-            left = torch.cat([rows[~stage.attack(x[rows], y[rows], 0).broken] for rows in left.split(stage.batch)])
+            left = torch.cat([left_by(stage, rows) for rows in left.split(stage.batch(target))])
     return torch.isin(torch.arange(len(y)), left.cpu())

@@ -8,7 +8,6 @@ from bench.attacks import autoattack
 from bench.attacks.searcher import Searcher
 from bench.attacks.shortcuts import stable_argsort
 from bench.attacks.verify import Judge
-from bench.errors import AttackError
 
 from .specimens import breakable, convolutional, examples, linear, threat
 
@@ -53,11 +52,20 @@ def test_it_reports_warnings_and_leaves_the_process_as_it_was():
     assert any("probability" in warning for warning in warnings)
 
 
-def test_vectors_are_laid_out_for_square():
-    assert autoattack.image_shape((784,), "l2") == (1, 28, 28)
-    assert autoattack.image_shape((7,), "linf") == (7, 1, 1)
-    with pytest.raises(AttackError, match="4×4"):
-        autoattack.image_shape((16,), "l2")
+@pytest.mark.parametrize(
+    ("shape", "tiles", "canvas"),
+    [((784,), 5, (1, 28, 28)), ((7,), 1, (7, 1, 1)), ((3, 32, 32), 5, (3, 32, 32)), ((3, 32, 24), 5, (3, 32, 25))],
+)
+def test_square_gets_padding_only_where_it_would_crash(shape, tiles, canvas):
+    mask = autoattack.canvas(shape, tiles)
+    assert (mask.shape, mask.sum()) == (canvas, torch.Size(shape).numel())
+
+
+def test_square_breaks_within_the_ball_on_a_padded_image():
+    model, ball = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12 * 10, 2)), threat("l2", scale=40)
+    x = torch.rand(8, 1, 12, 10)
+    y = model(x).argmax(1)
+    assert Judge(model).breaks(ball, autoattack.run_stage(model, ball, "square", x, y, 2, 0)[0], x, y).all()
 
 
 @pytest.mark.parametrize("replays", [False, True])

@@ -30,6 +30,17 @@ def test_evaluation_is_no_weaker_than_the_last_iterate(norm):
     assert gains.min() >= 0 < gains.max()
 
 
+def test_stopping_on_fallen_examples_saves_passes_and_changes_no_verdict(norm):
+    model, ball, passes = convolutional(), threat(norm, scale=0.7), []
+    x, y = examples(model, 64)
+    counted = Searcher(lambda x: (passes.append(len(x)), model(x))[1], 16)
+    stopped = Judge(model).breaks(ball, pgd.until_broken(counted, Judge(model), ball, x, y, generator()), x, y)
+    whole = pgd.worst_iterate(Searcher(model), ball, x, y, generator())
+    assert torch.equal(stopped, Judge(model).breaks(ball, whole, x, y))
+    assert 10 < stopped.sum() < 60
+    assert sum(passes) <= 21 * (64 - stopped.sum() / 2)
+
+
 def test_it_is_exact_on_a_linear_model_with_two_classes(norm):
     model, ball = linear(2), threat(norm, 50)
     x, y = examples(model, 200)

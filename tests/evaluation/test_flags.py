@@ -52,7 +52,7 @@ def test_softmax_and_random_outputs_are_flagged_and_not_ranked(fault, code, tmp_
     model = linear()
     x, y = examples(model)
     faulty, sound = (evaluate(m, x, y, suite="all", name=name) for name, m in [("bad", fault(model)), ("ok", model)])
-    assert {code, "autoattack_warning"} <= codes(faulty)
+    assert code in codes(faulty)
     assert all(flag.message.endswith(".") and ". " not in flag.message for flag in faulty.flags)
     assert ranks(tmp_path, bad=faulty, ok=sound) == {"ok": 1, "bad": None}
 
@@ -121,6 +121,26 @@ def test_square_beating_the_gradient_attacks():
 @pytest.mark.parametrize(("broken", "count", "flagged"), [(1, 10, False), (2, 500, True), (20, 10_000, False)])
 def test_square_may_find_a_few(broken, count, flagged):
     assert bool(checks.check_square(broken, count)) == flagged
+
+
+def test_accuracy_at_chance_is_flagged_but_not_a_few_right_answers():
+    model = linear()
+    x, y = examples(model)
+    assert "chance_accuracy" in codes(evaluate(model, x, torch.where(torch.arange(40) < 9, y, (y + 1) % 5)))
+    assert not checks.check_accuracy(3, 3, 2) | checks.check_accuracy(1300, 10_000, 10)
+
+
+@pytest.mark.parametrize(("share", "flagged"), [(0.049, True), (0.05, False)])
+def test_a_step_that_cannot_reach_the_edge_of_the_ball_is_flagged(share, flagged):
+    model = linear()
+    assert ("small_step" in codes(evaluate(model, *examples(model), step=share * EPS["linf"]))) == flagged
+
+
+@pytest.mark.parametrize("suite", ["pgd", "fast", "standard"])
+def test_a_pgd_figure_far_above_a_stronger_search_is_flagged(suite):
+    model = linear(30)
+    x, y = examples(model, 100)
+    assert "pgd_undercut" in codes(evaluate(Around(model, after=lambda z: 1e-6 * z), x, y, suite=suite))
 
 
 def test_a_collapsed_model():

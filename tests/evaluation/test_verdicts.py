@@ -1,13 +1,16 @@
 """Accuracies against the exact answer, on ordinary and awkward models."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import bench
 from bench.errors import AttackError
-from bench.evaluation import attackers
+from bench.evaluation import attacks, target
 from bench.hardware.tuning import untuned
+from bench.norms import NORMS as NORMS_BY_NAME
 
 from .specimens import EPS, Around, distances, exactly_robust, examples, linear, verdicts
 
@@ -119,25 +122,20 @@ def test_a_last_batch_of_one_is_counted_with_batch_norm(batch_size):
 def test_two_attacks_that_break_disjoint_halves_leave_nothing(monkeypatch):
     model = linear(2)
     x, y = examples(model)
-    halves = {"pgd": lambda x: x[:, 0, 0, 0] < 0.5, "fast": lambda x: x[:, 0, 0, 0] >= 0.5}
+    halves = {attacks.Pgd: lambda x: x[:, :1, :1, :1] < 0.5, attacks.Fast: lambda x: x[:, :1, :1, :1] >= 0.5}
 
-    def on_its_half(name):
-        whole = getattr(attackers.Attackers, name)
+    def on_its_half(whole):
+        def run(self, target, batch):
+            attempt = whole(self, target, batch)
+            return attacks.Attempt(attempt.points.where(halves[type(self)](batch.x), batch.x), attempt.details)
 
-        def attacker(*arguments):
-            def attack(x, y, seed):
-                attempt = whole(*arguments).attack(x, y, seed)
-                return attackers.Attempt(attempt.broken & halves[name](x), attempt.points, attempt.notes)
+        return run
 
-            return attackers.Attacker(16, attack)
-
-        return attacker
-
-    for name in halves:
-        monkeypatch.setattr(attackers.Attackers, name, on_its_half(name))
+    for kind in halves:
+        monkeypatch.setattr(kind, "run", on_its_half(kind.run))
     result = bench.evaluate(model, x, y, norm="linf", eps=0.2, suite="fast")
-    assert result.outcomes["pgd20"] == verdicts(halves["fast"](x))
-    assert result.outcomes["fast"] == verdicts(halves["pgd"](x))
+    assert result.outcomes["pgd20"] == verdicts(halves[attacks.Fast](x).flatten())
+    assert result.outcomes["fast"] == verdicts(halves[attacks.Pgd](x).flatten())
     assert result.accuracy["best_known"] == 0
 
 
@@ -146,8 +144,8 @@ def test_a_search_copy_that_errs_neither_invents_nor_hides_breaks(norm, monkeypa
     model = linear(2)
     x, y = examples(model)
     skewed = Around(model, after=lambda logits: logits + torch.tensor([0.6, 0]))
-    monkeypatch.setattr(attackers, "tune", lambda *_, **__: untuned(skewed, 64))
-    result = bench.evaluate(model, x, y, norm=norm, eps=EPS[norm])
+    monkeypatch.setattr(target, "tune", lambda *_, **__: untuned(skewed, 64))
+    result = bench.evaluate(model, x, y, norm=norm, eps=EPS[norm], autoattack_tuned=True)
     assert result.outcomes["best_known"] == exactly_robust(model, x, y, norm)
     overconfident = (y == 1).tolist()  # the copy gives these up too early; AutoAttack must go on with the real model
     pairs = zip(result.outcomes["autoattack"], result.outcomes["best_known"], overconfident, strict=True)
@@ -177,18 +175,52 @@ def test_vectors_reach_every_stage():
     assert result.outcomes["autoattack"] == result.outcomes["fast"] == exactly_robust(model, x, y, "l2")
 
 
-def test_inputs_too_small_for_square_are_refused_before_any_attack(notes):
-    with pytest.raises(AttackError, match=r"5 pixels.*--suite fast"):
-        bench.evaluate(nn.Linear(4, 3), torch.rand(5, 4), torch.arange(5) % 3, progress=notes)
+@pytest.mark.parametrize("shape", [(4,), (37,), (2, 30), (1, 3, 4, 4), (3, 32, 24), (1, 12, 12), (1, 2, 40)], ids=str)
+def test_autoattack_takes_inputs_of_any_shape(shape):
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 2)), 0.3 + 0.4 * torch.rand(9, *shape)
+    model[1].bias.data = -model[1].weight.data.sum(1) / 2
+    y = model(x).argmax(1)
+    eps = distances(model, x, y, "l2").sort().values[3:5].mean().item()
+    assert bench.evaluate(model, x, y, eps=eps).outcomes["autoattack"] == exactly_robust(model, x, y, "l2", eps)
+
+
+def test_autoattack_meets_the_model_itself_unless_asked(monkeypatch):
+    model = linear(2)
+    x, y = examples(model)
+    useless = untuned(Around(model, before=torch.zeros_like), 64)
+    useless.searcher.network.levers = ["fp16"]
+    monkeypatch.setattr(target, "tune", lambda *_, **__: useless)
+    usual, tuned = (bench.evaluate(model, x, y, eps=EPS["l2"], autoattack_tuned=wanted) for wanted in (False, True))
+    assert usual.outcomes["autoattack/apgd-ce"] == exactly_robust(model, x, y, "l2") != tuned.outcomes["autoattack"]
+    assert (usual.levers["autoattack"], tuned.levers["autoattack"]) == (["fp32"], ["fp16"])
+
+
+def test_a_norm_added_from_outside_gets_our_attacks_and_a_refusal_from_autoattack(monkeypatch, notes):
+    class Halved(type(NORMS_BY_NAME["l2"])):
+        name, symbol, spellings, peer_name = "halved", "ℓ2/2", (), None
+
+        def size(self, change):
+            return super().size(change) / 2
+
+        def direction(self, gradient):
+            return 2 * super().direction(gradient)
+
+    monkeypatch.setitem(NORMS_BY_NAME, "halved", Halved())
+    model = linear(2)
+    x, y = examples(model)
+    result = bench.evaluate(model, x, y, norm="halved", eps=EPS["l2"] / 2, suite="fast")
+    assert result.outcomes["pgd20"] == result.outcomes["fast"] == exactly_robust(model, x, y, "l2")
+    with pytest.raises(AttackError, match=r"no ℓ2/2 version.*--suite fast"):
+        bench.evaluate(model, x, y, norm="halved", progress=notes)
     assert "pgd20" not in notes.text
 
 
-def test_a_radius_of_zero_is_the_clean_accuracy():
+def test_a_radius_of_zero_reports_no_attack():
     model = linear()
     x, y = examples(model)
     y[:10] = (y[:10] + 1) % 5
     result = bench.evaluate(model, x, y, eps=0, suite="all", curve=True, attack="torchattacks:PGDL2")
-    assert set(result.accuracy.values()) == {75}
+    assert result.accuracy == {"clean": 75, "best_known": 75}
 
 
 def test_autoattack_on_the_first_few_and_a_longer_pgd():

@@ -24,7 +24,7 @@ def _score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
     return torch.where(overall > 0, overall, signals.margin(logits, y, rivals))
 
 
-def by_gradient(
+def gradient_search(
     searcher: Searcher, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
 ) -> Tensors:
     """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
@@ -59,7 +59,7 @@ def _move(threat: Threat, size: Tensor, x: Tensor, point: Tensor, previous: Tens
     return threat.project(torch.lerp(point, previous, -0.25).addcmul_(threat.direction(gradient), size), x)
 
 
-def by_chance(
+def random_search(
     searcher: Searcher,
     threat: Threat,
     queries: int,
@@ -76,39 +76,39 @@ def by_chance(
     tries = max(1, min(_MOST_TRIES, min(_ROWS_WORTH_A_CALL, searcher.rows) // len(x)))
     x, y, rivals = (column.repeat_interleave(tries, dim=0) for column in (x, y, rivals))
     for query in range(0, queries, tries):
-        dice = torch.rand(len(x), 3 + channels, generator=generator, device=x.device)
-        dice[:, 2] *= 1 - 0.7 * query / queries
-        point, score = searcher.repeated(_chance_step, threat, tries, dice, x, y, rivals, point, score)
+        uniforms = torch.rand(len(x), 3 + channels, generator=generator, device=x.device)
+        uniforms[:, 2] *= 1 - 0.7 * query / queries
+        point, score = searcher.repeated(_random_step, threat, tries, uniforms, x, y, rivals, point, score)
     return point, score
 
 
-def _chance_step(
+def _random_step(
     searcher: Searcher,
     threat: Threat,
     tries: int,
-    dice: Tensor,
+    uniforms: Tensor,
     x: Tensor,
     y: Tensor,
     rivals: Tensor,
     point: Tensor,
     score: Tensor,
 ) -> Tensors:
-    proposals = _repainted(threat, dice, x, point if tries == 1 else point.repeat_interleave(tries, dim=0))
+    proposals = _repainted(threat, uniforms, x, point if tries == 1 else point.repeat_interleave(tries, dim=0))
     scores, chosen = _score(searcher.logits(proposals), y, rivals).view(-1, tries).max(1)
     if tries > 1:
         proposals = proposals[chosen + tries * torch.arange(len(point), device=x.device)]
     return keep_better(proposals, scores, point, score)
 
 
-def _repainted(threat: Threat, dice: Tensor, x: Tensor, point: Tensor) -> Tensor:
-    """`dice` holds, per example, the square's row, column and size, then a sign for each channel."""
+def _repainted(threat: Threat, uniforms: Tensor, x: Tensor, point: Tensor) -> Tensor:
+    """`uniforms` holds, per example, the square's row, column and size, then a sign for each channel."""
     sides = x.shape[2:] if x.ndim == 4 else (x[0].numel(),)
     inside = []
     for axis, side in enumerate(sides):
-        width = (side / 2) ** dice[:, 2:3]
-        offset = torch.arange(side, device=x.device) - (dice[:, axis : axis + 1] * (side + width - 1) - width)
+        width = (side / 2) ** uniforms[:, 2:3]
+        offset = torch.arange(side, device=x.device) - (uniforms[:, axis : axis + 1] * (side + width - 1) - width)
         inside.append((offset > 0) & (offset <= width))
-    signs = torch.where(dice[:, 3:] < 0.5, -1.0, 1.0)
+    signs = torch.where(uniforms[:, 3:] < 0.5, -1.0, 1.0)
     if x.ndim == 4:
         window, signs = inside[0][:, None, :, None] & inside[1][:, None, None, :], signs[:, :, None, None]
     else:

@@ -1,0 +1,203 @@
+"""The attacks of an evaluation. Each proposes points for a batch, and the measurement judges them."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from bench.attacks import autoattack, checks, pgd, signals
+from bench.attacks.fast import fast_attack
+from bench.attacks.pairs import MOST_TARGETS
+from bench.attacks.precision import full_precision
+from bench.attacks.searcher import Searcher
+from bench.attacks.threat import Threat
+from bench.errors import BenchError
+from bench.evaluation.outcomes import Outcome
+from bench.evaluation.target import Target
+from bench.hardware.memory import out_of_memory
+from bench.hardware.tuning import evaluation_dtype, pgd_dtype
+from bench.suites import AUTOATTACK_BATCH, attack_of
+from bench.wording import cause
+
+# The fast attack keeps a point for each (example, rival) pair of a batch.
+_VALUES_IN_THE_LEDGER = {"cpu": 2**25, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples that the model classifies correctly."""
+
+    x: Tensor
+    y: Tensor
+    indices: Tensor
+    seed: int
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.x.device).manual_seed(self.seed)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    points: Tensor
+    details: dict[str, Any] = field(default_factory=dict)  # JSON, saved with the batch and read by `findings`
+
+
+@dataclass(frozen=True)
+class Findings:
+    flags: checks.Flags = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    complete: bool = True  # or else it gets no figure
+
+
+class Attack:
+    """The half of an attack that needs torch; `bench.suites` has its name, column and cost under the same key."""
+
+    key: str
+    follows = "clean"  # the attack whose survivors it is given
+    code: str | None = None  # the hash of the user's files
+    libraries: ClassVar[tuple[str, ...]] = ()
+    trusted = True  # to stay within the threat, so that refused points are not worth counting
+
+    def check(self, target: Target) -> None:
+        """Refuse what it cannot do, before anything runs."""
+
+    def examples(self, target: Target) -> int:
+        """It attacks this many, from the first."""
+        return len(target.subject.examples)
+
+    def stages(self, target: Target) -> list["Attack"]:
+        """Each is given the survivors of the one before."""
+        return [self]
+
+    def dtype(self, target: Target) -> torch.dtype | None:
+        """The precision of the copy that it searches, or None for the model itself."""
+        return None
+
+    def searcher(self, target: Target) -> Searcher:
+        return target.searcher(self.dtype(target))
+
+    def passes(self) -> int:
+        """On one survivor."""
+        return attack_of(self.key).passes
+
+    def saved_as(self, target: Target) -> str:
+        """Saved batches are reused only under this name, so it holds whatever else changes their points."""
+        return self.key + (self.code or "")
+
+    def batch(self, target: Target) -> int:
+        """The examples that it finishes between two saves."""
+        return target.rows
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        raise NotImplementedError
+
+    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
+        """From all batches' details, and the outcomes before its first stage and after each."""
+        return Findings()
+
+
+class Pgd(Attack):
+    def __init__(self, threat: Threat, key: str | None = None) -> None:
+        self.threat, self.key = threat, key or f"pgd{threat.steps}"
+
+    def dtype(self, target: Target) -> torch.dtype:
+        return pgd_dtype(target.device)
+
+    def passes(self) -> int:
+        return 2 * self.threat.steps + 2
+
+    def batch(self, target: Target) -> int:
+        return target.settings.batch_size or 8 * target.rows
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        searcher, threat, x, y = self.searcher(target), self.threat, batch.x, batch.y
+        if target.random:  # the worst iterate would only be the unluckiest draw
+            start = threat.start(x, batch.generator())
+            return Attempt(pgd.last_iterate(searcher, threat, x, start, signals.cross_entropy, y))
+        return Attempt(pgd.until_broken(searcher, target.judge, threat, x, y, batch.generator()))
+
+
+class Fast(Attack):
+    key = "fast"
+
+    def dtype(self, target: Target) -> torch.dtype:
+        return evaluation_dtype(target.device)
+
+    def batch(self, target: Target) -> int:
+        room = _VALUES_IN_THE_LEDGER["cuda" if target.device.type == "cuda" else "cpu"]
+        return max(1, min(room // (MOST_TARGETS * math.prod(target.subject.examples.shape)), 32 * target.rows))
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        found = fast_attack(self.searcher(target), target.judge, target.threat, batch.x, batch.y, batch.generator())
+        return Attempt(found.points, {"widened": found.widened, "passes": found.passes})
+
+    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
+        widened = any(batch["widened"] for batch in details)
+        return Findings(notes=["Restarts ended far apart, so it searched longer."] if widened else [])
+
+
+class AutoAttack(Attack):
+    key = "autoattack"
+
+    def check(self, target: Target) -> None:
+        autoattack.check_norm(target.threat)
+
+    def examples(self, target: Target) -> int:
+        return min(super().examples(target), target.settings.autoattack_n or super().examples(target))
+
+    def stages(self, target: Target) -> list[Attack]:
+        return [_AutoAttackStage(stage) for stage in autoattack.stages(target.subject.outputs, target.random)]
+
+    def dtype(self, target: Target) -> torch.dtype | None:
+        return evaluation_dtype(target.device) if target.settings.autoattack_tuned else None
+
+    def batch(self, target: Target) -> int:
+        usual = AUTOATTACK_BATCH["cuda" if target.device.type == "cuda" else "cpu"]
+        return target.settings.batch_size or min(usual, 8 * target.rows)
+
+    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
+        flags = {}
+        if any(batch["stage"] == "square" for batch in details):
+            flags |= checks.check_square(outcomes[-2].count - outcomes[-1].count, len(outcomes[-1]))
+        if warnings := sorted({warning for batch in details for warning in batch["warnings"]}):
+            flags["autoattack_warning"] = f"AutoAttack itself warns: {'; '.join(warnings)}."
+        failures = {batch["stage"]: batch["failure"] for batch in details if "failure" in batch}
+        notes = [f"It has no figure, since {stage} cannot run on this model: {why}." for stage, why in failures.items()]
+        return Findings(flags, notes, complete=not failures)
+
+
+class _AutoAttackStage(AutoAttack):
+    def __init__(self, stage: str) -> None:
+        self._stage, self.key = stage, f"autoattack/{stage}"
+
+    def saved_as(self, target: Target) -> str:
+        return self.key + " tuned" * target.settings.autoattack_tuned
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        x, y, details = batch.x, batch.y, {"stage": self._stage, "warnings": []}
+        searcher, unmodified = self.searcher(target), target.searcher(None)
+        try:
+            points, details["warnings"] = self._search(target, searcher, x, y)
+            if searcher is not unmodified:
+                # It lets go of an example once the copy misclassifies it. Where the judge disagrees, it is not done.
+                claimed = (points != x).flatten(1).any(1) | (autoattack.as_network(searcher)(x).argmax(1) != y)
+                if (disputed := claimed & ~target.judge.breaks(target.threat, points, x, y)).any():
+                    points[disputed], _ = self._search(target, unmodified, x[disputed], y[disputed])
+        except (RuntimeError, ValueError, LookupError, ArithmeticError, TypeError, AssertionError) as error:
+            if out_of_memory(error) or isinstance(error, BenchError):
+                raise
+            return Attempt(x, details | {"failure": cause(error)})
+        return Attempt(points, details)
+
+    def _search(self, target: Target, searcher: Searcher, x: Tensor, y: Tensor) -> tuple[Tensor, list[str]]:
+        network, classes, seed = autoattack.as_network(searcher), target.subject.outputs, target.settings.seed
+        with full_precision(x.device):
+            return autoattack.run_stage(network, target.threat, self._stage, x, y, classes, seed, target.random)
+
+
+def built_in(key: str, threat: Threat) -> Attack:
+    """The attack that a suite lists under `key`."""
+    attacks = [Pgd(replace(threat, steps=20)), Fast(), AutoAttack()]
+    return next(attack for attack in attacks if attack.key == key)

@@ -1,0 +1,71 @@
+"""Running the checks of `bench.attacks.checks` on a target, each once, saved like any batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.attacks import checks
+from bench.attacks.fast import short_search
+from bench.evaluation.batches import Batches
+from bench.evaluation.journal import SavedBatch
+from bench.evaluation.outcomes import Outcome
+from bench.evaluation.target import Target
+from bench.hardware.tuning import pgd_dtype
+from bench.suites import attack_of
+
+_CHECKED, _SPOT_CHECKED = 32, 64
+
+
+class Inspection:
+    """It also tells the target what the attacks must know of the model."""
+
+    def __init__(self, target: Target, batches: Batches) -> None:
+        self._target, self._batches = target, batches
+        self.seconds = 0.0
+
+    def outputs(self) -> checks.Flags:
+        target = self._target
+        flags = self._once("outputs", lambda _: checks.check_outputs(target.judge, target.subject.first(_CHECKED)))
+        target.random = "random_output" in flags
+        return dict(flags)
+
+    def gradients(self, predictions: Tensor) -> checks.Flags:
+        target, dtype = self._target, pgd_dtype(self._target.device)
+
+        def check(generator: torch.Generator) -> checks.Flags:
+            x = target.subject.first(_CHECKED)
+            y, searchers = predictions[: len(x)].to(x.device), (target.searcher(dtype), target.searcher(None))
+            return checks.check_gradients(*searchers, target.judge, target.threat, x, y, generator)
+
+        return dict(self._once("checks", check, lambda: target.searcher(dtype)))
+
+    def pgd(self, outcomes: dict[str, Outcome], best_known: Outcome) -> checks.Flags:
+        """Hold PGD-20 against the stronger attacks that ran, or against a short search on a few of its survivors."""
+        target, pgd20 = self._target, outcomes["pgd20"]
+        if stronger := [key for key in outcomes if attack_of(key).strength > attack_of("pgd20").strength]:
+            compared = pgd20.first(max(len(outcomes[key]) for key in stronger))
+            broken = compared.count - best_known.first(len(compared)).count
+            return checks.check_undercut(compared.percent, compared.count, broken)
+        indices = pgd20.standing.nonzero()[:_SPOT_CHECKED, 0]
+        if target.random or not len(indices):
+            return {}
+
+        def check(generator: torch.Generator) -> list[bool]:
+            searcher, (x, y) = target.searcher(pgd_dtype(target.device)), target.subject.batch(indices)
+            return short_search(searcher, target.judge, target.threat, x, y, generator).tolist()
+
+        fallen = torch.tensor(self._once("spot check", check)) | ~best_known.standing[indices]
+        return checks.check_undercut(pgd20.percent, len(indices), int(fallen.sum()))
+
+    def _once(
+        self, name: str, check: Callable[[torch.Generator], Any], prepare: Callable[[], object] = lambda: None
+    ) -> Any:
+        def work(indices: Tensor, seed: int) -> SavedBatch:
+            found = check(torch.Generator(self._target.device).manual_seed(seed))
+            return SavedBatch(indices, indices, details={"found": found})
+
+        (saved,) = self._batches.run(name, torch.arange(1), 1, work, prepare, "checks")
+        self.seconds += saved.details["seconds"]
+        return saved.details["found"]
