@@ -17,7 +17,7 @@ from .searcher import Network
 from .seeding import seeded
 from .threat import Threat
 
-_EXAMPLE = "torchattacks:CW or torchattacks:CW:c=1,steps=50"
+_EXAMPLE = "torchattacks:CW, torchattacks:CW:c=1,steps=50 or FILE.py:callable"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class NamedAttack:
         options = {name: value for name, value in known.items() if name in accepted} | self.options
         try:
             with seeded(seed):
-                points: Tensor = self.kind(_AsModule(network, x.device), **options)(x.clone(), y)
+                points: Tensor = self.kind(AsModule(network, x.device), **options)(x.clone(), y)
         except torch.OutOfMemoryError:
             raise
         except (TypeError, ValueError, LookupError, ArithmeticError, NameError, RuntimeError, AssertionError) as error:
@@ -45,7 +45,7 @@ class NamedAttack:
         return points.detach().to(x)
 
 
-class _AsModule(nn.Module):
+class AsModule(nn.Module):
     def __init__(self, network: Network, device: torch.device) -> None:
         super().__init__()
         self.forward = network

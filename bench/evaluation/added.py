@@ -1,10 +1,22 @@
 """The attacks that --attack adds. Nothing that they return is taken on trust."""
 
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from bench.attacks.torchattacks import NamedAttack, named_attack
+import torch
+from torch import Tensor, nn
+
+from bench.attacks.seeding import seeded
+from bench.attacks.torchattacks import AsModule, NamedAttack, named_attack
+from bench.errors import AttackError
 from bench.evaluation.attacks import Attack, Attempt, Batch
 from bench.evaluation.target import Target
+from bench.hardware.memory import out_of_memory
+from bench.pieces.calling import ATTACK, Bound, Context
+from bench.pieces.identity import piece_digest
+from bench.pieces.naming import Piece
 
 
 class FromTorchattacks(Attack):
@@ -18,5 +30,55 @@ class FromTorchattacks(Attack):
         return Attempt(self._named.run(network, target.threat, batch.x, batch.y, classes, batch.seed % 2**31))
 
 
+class OwnAttack(Attack):
+    """A user's function. It is handed copies, so that what it changes in place changes nothing that is judged."""
+
+    trusted = False
+
+    def __init__(self, piece: Piece) -> None:
+        self._bound, self.key, self.code = Bound(piece, ATTACK).checked(), piece.label, piece_digest(piece)
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        subject, threat = target.subject, replace(target.threat)
+
+        def context() -> Context:
+            indices = batch.indices.to(target.device, copy=True)
+            return Context(threat, indices, len(subject.examples), subject.outputs, batch.generator())
+
+        before = _fingerprint(target, batch.x)
+        with seeded(batch.seed), torch.enable_grad():
+            found = self._bound(_copy_of_model(target), batch.x.clone(), batch.y.clone(), threat, context=context)
+        points = self._bound.points(found, batch.x).clone()
+        # A function passed from Python can reach the original by another name.
+        if not target.random and (_fingerprint(target, batch.x) - before).abs().max() > 1e-5 * before.abs().max():
+            raise AttackError(f"{self._bound.where} changed the model under evaluation. Work on its `model` argument.")
+        return Attempt(points)
+
+
+def _fingerprint(target: Target, x: Tensor) -> Tensor:
+    return target.judge.logits(x[:8])
+
+
+def _copy_of_model(target: Target) -> nn.Module:
+    try:
+        return copy.deepcopy(target.subject.model)
+    except (RuntimeError, TypeError) as error:  # it holds a lock, say, or a tensor from the middle of a graph
+        if out_of_memory(error):
+            raise
+        return AsModule(target.searcher(None).network, target.device).eval()
+
+
 def added_attack(spec: Any) -> Attack:
-    return FromTorchattacks(named_attack(spec))
+    """`spec` is one value of `EvalSettings.attack`."""
+    return OwnAttack(spec) if isinstance(spec, Piece) else FromTorchattacks(named_attack(spec))
+
+
+def added_attacks(specs: Iterable[Any]) -> list[Attack]:
+    """Each once, and each under a key of its own: two lambdas, or two folders' files, can have one label."""
+    attacks: dict[tuple[str, str | None], Attack] = {}
+    for attack in map(added_attack, specs):
+        if (identity := (attack.key, attack.code)) not in attacks:
+            if namesakes := sum(key == attack.key for key, _ in attacks):
+                attack.key += f" #{namesakes + 1}"
+            attacks[identity] = attack
+    return list(attacks.values())

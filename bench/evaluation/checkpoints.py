@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from bench.attacks.modes import eval_mode
 from bench.errors import UsageError
-from bench.evaluation.added import added_attack
+from bench.evaluation.added import added_attacks
 from bench.evaluation.adversarial import check_room, save_adversarial
 from bench.evaluation.batches import explaining_memory
 from bench.evaluation.journal import journal_for, short_hash
@@ -38,8 +39,7 @@ def evaluate_checkpoint(
 ) -> Result:
     """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
     settings = parse_settings(EvalSettings, given)
-    for spec in settings.attack:
-        added_attack(spec)
+    added_attacks(settings.attack)  # refuses a mistake before anything is loaded
     run = _finished_run(Path(source).expanduser())
     device = choose_device(settings.device)
     with explaining_memory(), ExitStack() as stack:
@@ -50,6 +50,7 @@ def evaluate_checkpoint(
         progress = progress if cluster.leads else SILENT
         opened = open_subject(str(run.checkpoint("best") if run else source), settings, device, progress)
         subject = opened.subject
+        stack.enter_context(eval_mode(subject.model))
         check_room(subject, settings.save_adversarial)
         folder = Path(out).expanduser() if out else run.folder if run else _usual_folder(Path(source), opened)
         stack.enter_context(cluster.owning(folder))

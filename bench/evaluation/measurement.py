@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench import __version__
 from bench.attacks import autoattack, checks
-from bench.evaluation.added import added_attack
+from bench.evaluation.added import added_attacks
 from bench.evaluation.attacks import Attack, Batch, Pgd, built_in
 from bench.evaluation.batches import Batches
 from bench.evaluation.inspection import Inspection
@@ -32,13 +32,13 @@ _CURVE = (0.25, 0.5, 0.75, 1, 1.5, 2, 3)
 
 def attacks_of(subject: Subject, settings: EvalSettings) -> list[Attack]:
     """In the order in which they run: the user's come before the dear ones, so that a mistake shows early."""
-    added = {attack.key: attack for attack in map(added_attack, settings.attack)}
+    added = added_attacks(settings.attack)
     if not subject.threat.eps:
         return []
     first, *others = (built_in(key, subject.threat) for key in SUITES[settings.suite])
     longer = [Pgd(replace(subject.threat, steps=settings.steps))] if settings.steps not in (None, 20) else []
     cheap = [attack for attack in others if attack.passes() < 1000]
-    return [first, *longer, *cheap, *added.values(), *others[len(cheap) :]]
+    return [first, *longer, *cheap, *added, *others[len(cheap) :]]
 
 
 class Measurement:

@@ -4,14 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.data.settings import DataSettings
+from bench.pieces.naming import is_own, piece_from
 from bench.settings import choice, norm_name, number, setting, switch, text, whole
 from bench.suites import SUITES
 
 _M, _D, _T, _A, _R = "model", "data", "threat", "attacks", "output and running"
 
 
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+def _attacks(value: Any) -> tuple[str, ...]:
+    return tuple(map(_attack, value if isinstance(value, list | tuple) else [value]))
+
+
+def _attack(value: Any) -> str:
+    from_torchattacks = str(value).strip().lower().startswith("torchattacks:")
+    return piece_from(value) if is_own(value) and not from_torchattacks else text(value)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,9 @@ class EvalSettings(DataSettings):
     autoattack_n: int | None = setting(None, whole(1), "give AutoAttack only the first N of the images", _A)
     autoattack_tuned: bool = setting(False, switch, "let AutoAttack search the quick copy: 16 bits on CUDA", _A)
     deep_budget: int = setting(90_000, whole(1), "the most passes that --suite deep spends on one image (90000)", _A)
-    attack: tuple[str, ...] = setting((), _texts, "add one, as in torchattacks:CW:c=1,steps=50", _A, repeatable=True)
+    attack: tuple[str, ...] = setting(
+        (), _attacks, "add one: FILE.py:callable:key=value, or torchattacks:CW:c=1", _A, repeatable=True
+    )
     seed: int = setting(0, whole(), "fixes the random starts (0)", _A)
 
     save_adversarial: str | None = setting(None, text, "write the breaks to this .npz, as x_adv and y", _R)
