@@ -7,7 +7,7 @@ from bench.training.settings import TrainSettings
 
 _FEW_STEPS = 3
 # A sound network does a few points better against one step than against ten. A collapsed one does tens better.
-_GAP_IN_POINTS, _SHARE_KEPT = 15, 2 / 3
+_GAP_IN_POINTS, _SHARE_KEPT = 15, 0.5
 
 
 def may_collapse(settings: TrainSettings) -> bool:

@@ -173,7 +173,7 @@ class _Training:
                 graph_cache(self.feed.device).clear()  # the optimiser's tensors are new ones
             again = self._sound_epoch(epoch, more, lambda amount: None)
             return again | {"seconds": round(entry["seconds"] + again["seconds"], 3)}
-        if symptom and not any(note.endswith(_USE_MORE_STEPS) for note in self.notes):
+        if symptom and not quick and not any(note.endswith(_USE_MORE_STEPS) for note in self.notes):
             self._note(f"{symptom} {_USE_MORE_STEPS}")
         return entry
 
