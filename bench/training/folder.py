@@ -51,9 +51,10 @@ def claim(run: Run, settings: TrainSettings, config: dict[str, Any]) -> dict[str
     if run.config_path.exists():
         refuse_other_run(run, settings, config["data_sha256"], may_lengthen=True)
         stored = run.config()
-        if stored["settings"]["epochs"] == settings.epochs:
-            return stored
-        config = stored | {"settings": config["settings"], "command": config["command"]}
+        if run.state_path.exists() or run.history_path.exists():
+            if stored["settings"]["epochs"] == settings.epochs:
+                return stored
+            config = stored | {"settings": config["settings"], "command": config["command"]}
     else:
         ours = [run.state_path, run.history_path, run.checkpoint("best"), run.checkpoint("last")]
         if taken := [path.name for path in ours if path.exists()]:

@@ -37,7 +37,8 @@ def refuse_other_run(
     differences = _changed_settings(replace(before, epochs=settings.epochs) if lengthens else before, settings)
     if not differences and data_sha256 not in (None, stored["data_sha256"]):
         differences = [f"its training data ({before.data}) differs from the data given now"]
-    if not differences:
+    # Code that failed before its first epoch may be mended.
+    if not differences and (run.state_path.exists() or run.history_path.exists()):
         differences = [f"the code of {getattr(before, name)} has changed since" for name in _edited(stored, settings)]
     if differences:
         raise UsageError(f"{run.folder} holds another run: {'; '.join(differences)}. Choose another --out.")

@@ -36,7 +36,7 @@ from bench.training.inner import inner_attack
 from bench.training.network import initial_model
 from bench.training.plots import plot_history, plot_simplified
 from bench.training.resume import load_state, restore, save_state, snapshot
-from bench.training.settings import TrainSettings, layered, train_settings, unread_settings
+from bench.training.settings import TrainSettings, layered, refuse_unknown_parameters, train_settings, unread_settings
 from bench.training.step import Stepper
 from bench.training.tally import Tally
 from bench.training.tensorboard import tensorboard_log
@@ -69,6 +69,7 @@ def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given
             progress.note(warning)
         if unread := ", ".join(map(flag, unread_settings(given))):
             progress.note(f"Warning: this run ({settings.method}, {settings.outer}) has no use for {unread}.")
+        refuse_unknown_parameters(given)
         log = tensorboard_log(run.folder) if settings.tensorboard else None
         try:
             training = _Training(settings, run, device, cluster, progress)

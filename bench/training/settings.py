@@ -196,6 +196,15 @@ def unread_settings(given: Mapping[str, Any]) -> list[str]:
     return unread + (["inner"] if parsed.inner != completed["inner"] else []) + parameters
 
 
+def refuse_unknown_parameters(given: Mapping[str, Any]) -> None:
+    """For a single run. In a sweep, a key such as `method.share` may be meant for other cells."""
+    settings, unread = _parsed(given)
+    for key in unread:
+        name, _, parameter = key.partition(".")
+        if is_own(named := getattr(settings, name)):
+            Bound(piece_from(named).given({parameter: 0}), PIECES[name]).checked()
+
+
 def _completed(given: TrainSettings) -> TrainSettings:
     row = method_row(given.method)
     defaults: dict[str, Any] = {"lr": 0.1 if given.optimizer == "sgd" else 1e-3, **row.settings}

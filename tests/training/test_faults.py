@@ -188,7 +188,7 @@ def test_a_users_network_edited_since_is_refused(tmp_path):
     (tmp_path / "net.py").write_text(source.format(""))
     train(tmp_path / "run", **QUICK, arch=f"{tmp_path}/net.py:net")
     (tmp_path / "net.py").write_text(source.format(", nn.Linear(10, 10)"))
-    with pytest.raises(UsageError, match="no longer fits"):
+    with pytest.raises(UsageError, match=r"code of .*net\.py:net has changed"):
         train(tmp_path / "run", **QUICK, arch=f"{tmp_path}/net.py:net")
 
 

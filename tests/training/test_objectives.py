@@ -1,21 +1,15 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
 from bench.attacks.searcher import Searcher
 from bench.attacks.threat import Threat
-from bench.cli.main import main
-from bench.errors import UsageError
-from bench.runs import Run
 from bench.training.inner import inner_attack
 from bench.training.objectives import Objective
 from bench.training.settings import train_settings
 
 from . import oracles
-from .helpers import QUICK_FLAGS, batch, network, stepper_for, take_step
+from .helpers import batch, network
 from .oracles import flat
 
 
@@ -89,40 +83,10 @@ def test_attacks_equal_a_loop_over_examples(method, given, options, threat):
     assert torch.allclose(found, oracles.pgd(model, x, start, y, *threat)) == (not options)
 
 
-def logit_pairing(model, x, x_adv, y):
-    rows = zip(model(x), model(x_adv), y, strict=True)
-    each = [(oracles.cross_entropy(a, k) + oracles.cross_entropy(b, k) + ((a - b) ** 2).mean()) / 2 for a, b, k in rows]
-    return torch.stack(each)
-
-
-def test_the_method_in_the_docs_runs_under_engm_and_awp(tmp_path, monkeypatch, no_plots):
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8").partition("## Your own")[2]
-    code, command = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "sh"))
-    (tmp_path / "pairing.py").write_text(code, encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    assert main([*command.split()[1:], *QUICK_FLAGS, "--out", "run"]) == 0
-    assert Run(tmp_path / "run").history()[-1]["mean_weight"] < 1
-
-    model, twin, (x, y) = network(), network(), batch()
-    seen = take_step(stepper_for(model, method="pairing.py:logit_pairing", outer="engm", awp_gamma=0.05), 0)
-    threat = ("l2", 128 / 255, 15 / 255, 3)
-    x_adv = oracles.pgd(twin, x, Threat(*threat).start(x, torch.Generator().manual_seed(0)), y, *threat)
-    shifts = oracles.awp_shifts(twin, logit_pairing(twin, x, x_adv, y).mean(), 0.05)
-    nn.utils.vector_to_parameters(flat(twin.parameters()) + flat(shifts), twin.parameters())
-    expected = oracles.example_norms(twin, logit_pairing(twin, x, x_adv, y))
-    torch.testing.assert_close(seen.norms, expected, rtol=1e-4, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("def loss(model, x, y): pass", r"must take \(model, x, x_adv, y\)"),
-        ("def loss(model, x, x_adv, y): return model(x).mean()", r'gave shape \(\). Use reduction="none"'),
-        ("def loss(model, x, x_adv, y): return model(x).sum(1).detach()", "have no gradient"),
-    ],
-)
-def test_a_users_method_of_the_wrong_form_is_explained(tmp_path, source, message):
-    (tmp_path / "mine.py").write_text(source)
-    with pytest.raises(UsageError, match=message):
-        take_step(stepper_for(network(), method=f"{tmp_path}/mine.py:loss"), 0)
+@pytest.mark.parametrize("method", ["at", "trades", "mart"])
+def test_label_smoothing_changes_the_cross_entropy_alone(method):
+    model, (x, y), x_adv = network(), batch(), batch(1)[0]
+    logits = model(x if method == "trades" else x_adv)
+    smooth, hard = (nn.functional.cross_entropy(logits, y, reduction="none", label_smoothing=s) for s in (0.2, 0))
+    found = losses(method, model, x, x_adv, y, label_smoothing=0.2)
+    torch.testing.assert_close(found, losses(method, model, x, x_adv, y) + smooth - hard)

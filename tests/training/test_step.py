@@ -84,10 +84,11 @@ def test_tuned_and_plain_agree(method, outer):
     assert (flat(models[0].parameters()) - flat(network(batch_norm=True).parameters())).norm() > 0.05
 
 
-def test_adam_equals_torchs_on_the_mean_loss():
+@pytest.mark.parametrize(("name", "kind"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+def test_adam_equals_torchs_on_the_mean_loss(name, kind):
     model, twin = network(), network()
-    stepper = stepper_for(model, method="natural", optimizer="adam")
-    optimizer = torch.optim.Adam(twin.parameters(), 1e-3, weight_decay=5e-4)
+    stepper = stepper_for(model, method="natural", optimizer=name, weight_decay=0.5)
+    optimizer = kind(twin.parameters(), 1e-3, weight_decay=0.5)
     for update in range(3):
         take_step(stepper, update)
         x, y = batch(update)

@@ -1,0 +1,78 @@
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.errors import UsageError
+from bench.pieces.identity import piece_digest
+from bench.pieces.naming import piece_from
+
+
+@pytest.mark.parametrize(
+    ("spec", "location", "parameters"),
+    [
+        ("a.py:f", "a.py", {}),
+        ("my project/a.py:f:b=2, a = 8/255", "my project/a.py", {"a": 8 / 255, "b": 2}),
+        (r"C:\work\a.PY:f:on=TRUE:kind=soft", r"C:\work\a.PY", {"on": True, "kind": "soft"}),
+        ("package.module:f:sizes=[1, 2],rate=1e-3,", "package.module", {"sizes": [1, 2], "rate": 0.001}),
+        ("a.py:f:teacher=other.py:net,T=4", "a.py", {"teacher": "other.py:net", "T": 4}),
+    ],
+)
+def test_a_spec_as_users_type_it(spec, location, parameters):
+    piece = piece_from(spec)
+    assert (piece.location, piece.name, piece.parameters) == (location, "f", parameters)
+    assert piece.label.startswith(("a.", "package.module:f"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"), [("a.py:f:0.3", "key=value"), ("a.py:f:a=1,a=2", "twice"), ("a.py", "Name")]
+)
+def test_a_malformed_spec_is_explained(spec, message):
+    with pytest.raises(UsageError, match=message):
+        piece_from(spec)
+
+
+VALUES = st.one_of(st.integers(), st.floats(allow_nan=False), st.booleans(), st.none(), st.text("a1 ,=:/.", max_size=6))
+
+
+@given(st.dictionaries(st.sampled_from("abC"), VALUES | st.lists(st.integers(), max_size=3)))
+def test_a_passed_functions_parameters_are_spelled_so_that_they_parse_back(parameters):
+    piece = piece_from(partial(given, **parameters))
+    assert (
+        piece_from(str(piece)).parameters == pickle.loads(pickle.dumps(piece_from(str(piece)))).parameters == parameters
+    )
+
+
+def test_a_numpy_number_is_spelled_as_a_number():
+    assert piece_from(partial(given, share=np.float64(0.5))).endswith(":given:share=0.5")
+
+
+def digest(source):
+    names = {"partial": partial, "__name__": "__main__"}
+    exec(source, names)
+    return piece_digest(piece_from(names["loss"]))
+
+
+BASE = "SEED = 0\nWEIGHT = 2\ncalls = 0\ndef helper(v, k=3): return v * WEIGHT\n"
+BASE += "def loss(v):\n global calls\n calls += 1\n return helper(v) + 1\n"
+OBJECT = "class Loss:\n def __init__(self, w): self.w = w\n def __call__(self, v): return v * self.w\nloss = Loss(2)"
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new", "same"),
+    [
+        (BASE, "SEED = 0", "\n\nSEED = 1", True),
+        (BASE, "calls = 0", "calls = 9", True),
+        (BASE, "WEIGHT = 2", "WEIGHT = 3", False),
+        (BASE, "v * W", "v + W", False),
+        (BASE, "k=3", "k=4", False),
+        (BASE, "+ 1\n", "+ 1.5\n", False),
+        (OBJECT, "Loss(2)", "Loss(3)", False),
+        (OBJECT, "v * self", "v / self", False),
+    ],
+)
+def test_a_passed_function_is_identified_by_what_it_reads(source, old, new, same):
+    assert (digest(source) == digest(source.replace(old, new))) == same
