@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint leaderboard
+.PHONY: install demo test lint leaderboard gpu
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+
+# With the Python and the torch that are there: such machines often have no network.
+gpu:
+	$(PYTHON) -m bench.cli.gpu $(if $(DATA),--data "$(DATA)") $(if $(REPORT),--out "$(REPORT)")
 
 lint: install
 	$(BIN)/ruff check .

@@ -158,7 +158,7 @@ class GraphCache:
 
     def _recover(self) -> None:
         """A failed capture leaves the allocator and the default generator in their capturing modes."""
-        with suppress(RuntimeError, AttributeError):
+        with suppress(Exception):  # private, and it raises where torch has done this itself
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
         self.clear()
         with suppress(RuntimeError):

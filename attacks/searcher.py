@@ -72,7 +72,7 @@ class Searcher:
         """`function`, compiled if `x` is a full batch: every other shape would cost a compilation of its own."""
         if not self.compiled or len(x) != self.rows:
             return function
-        return self._compiled.get(function) or partial(self._first_compiled_call, function)
+        return self._compiled.get(function, partial(self._first_compiled_call, function))
 
     def _first_compiled_call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         # Every searcher in the process shares one limit, and past it torch stops compiling.

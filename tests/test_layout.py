@@ -55,5 +55,5 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info" not in name}
     files = [path.relative_to(source) for top in ("bench", *LINKED) for path in (source / top).rglob("*.*")]
-    shipped = [path for path in files if path.suffix != ".md" and path.parts[:2] != ("leaderboards", "results")]
+    shipped = [path for path in files if path.suffix != ".md" and not {"results", "gpu"} & set(path.parts)]
     assert packed == {f"bench/{path.as_posix().removeprefix('bench/')}" for path in shipped}

@@ -51,7 +51,7 @@ def measure_speed(
     with own_random_state(chosen):
         steps, attacks = StepBench(chosen), AttackBench(chosen)
         races: dict[tuple[str, ...], Callable[[], list[Comparison]]] = {
-            ("at_step", "engm_cost"): lambda: steps.vanilla(only),
+            ("at_step", "engm_cost", "quick_step"): lambda: steps.vanilla(only),
             ("trades_step",): steps.trades,
             ("pgd20",): attacks.pgd20,
             ("autoattack", "fast"): lambda: attacks.against_autoattack(only),

@@ -36,7 +36,9 @@ class StepBench:
 
     def vanilla(self, keys: Collection[str]) -> list[Comparison]:
         outers = ["msgd", *(["engm", "engm-fast"] if "engm_cost" in keys else [])]
-        contenders = {outer: self._ours("at", outer, "l2") for outer in outers}
+        contenders = {outer: self._ours(outer=outer) for outer in outers}
+        if "quick_step" in keys:
+            contenders["quick"] = self._ours(inner="quick")
         if "at_step" in keys:
             contenders["peer"] = self._peer(peers.at_step, "l2")
         times = interleaved(contenders, self.device, _SECONDS[self._kind] * len(contenders) / 3)
@@ -48,6 +50,8 @@ class StepBench:
         comparisons = []
         if "at_step" in keys:
             comparisons.append(Comparison("at_step", self._about("torchattacks PGD-10"), times["peer"], times["msgd"]))
+        if "quick_step" in keys:
+            comparisons.append(Comparison("quick_step", self._about("our PGD-10"), times["msgd"], times["quick"]))
         if "engm_cost" in keys:
             del contenders
             self.figures["engm_memory"] = self._peak_bytes("engm") / self._peak_bytes("msgd")
@@ -60,7 +64,7 @@ class StepBench:
         return comparisons
 
     def trades(self) -> list[Comparison]:
-        contenders = {"ours": self._ours("trades", "msgd", "linf"), "peer": self._peer(peers.trades_step, "linf")}
+        contenders = {"ours": self._ours(method="trades", norm="linf"), "peer": self._peer(peers.trades_step, "linf")}
         times = interleaved(contenders, self.device, _SECONDS[self._kind] * 2 / 3)
         return [Comparison("trades_step", self._about("torchattacks TPGD"), times["peer"], times["ours"])]
 
@@ -78,7 +82,7 @@ class StepBench:
         # Only the first update refits engm-fast's line, which would otherwise fall into some rounds and not others.
         return lambda: stepper(self._x, self._y, min(next(updates), 1), generator)
 
-    def _ours(self, method: str, outer: str, norm: str) -> Contender:
+    def _ours(self, **given: object) -> Contender:
         steps: list[Callable[[], object]] = []
 
         def work() -> None:
@@ -88,7 +92,7 @@ class StepBench:
 
         def warm_up() -> None:
             with autotuned_convolutions(True):
-                steps.append(self._step(method=method, outer=outer, norm=norm))
+                steps.append(self._step(**given))
             work()
 
         return Contender(work, warm_up)

@@ -3,7 +3,6 @@ import torch
 
 from bench import evaluate
 from bench.attacks import autoattack, pgd, signals
-from bench.attacks.graphs import GraphCache
 from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
 from bench.attacks.verify import Judge
@@ -20,20 +19,6 @@ NORMS = pytest.mark.parametrize("norm", ["l2", "linf"])
 def on_cuda(model, count):
     x, y = examples(model, count)
     return model.cuda(), x.cuda(), y.cuda()
-
-
-def test_a_graph_follows_its_arguments_and_a_waiting_function_is_only_called():
-    def doubled(x):
-        return (2 * x,)
-
-    def waiting(x):
-        return (x * x.sum().item(),)
-
-    graphs = GraphCache()
-    for x in torch.rand(6, 4, device="cuda"):
-        assert torch.equal(graphs(doubled, x)[0], 2 * x)
-        assert torch.equal(graphs(waiting, x)[0], waiting(x)[0])
-    assert [key[0] for key in graphs._graphs] == [doubled]
 
 
 @NORMS

@@ -2,6 +2,7 @@ import json
 
 import torch
 
+from bench.checkup import steps as checkup
 from bench.cli.main import main
 from bench.hardware import tuning
 from bench.models.registry import build_network
@@ -36,5 +37,6 @@ def test_a_shrunken_run_reports_every_ratio_and_the_survivors(monkeypatch, capsy
     report = json.loads(capsys.readouterr().out)
     assert set(report["ratios"]) == {*KEYS, "engm_fast_cost"}
     assert 1 <= report["engm_memory"] < 3
+    assert checkup.speed("cpu", ["quick_step"])["ratios"].keys() == {"quick_step"}
     for counts in report["survivors"].values():
         assert counts["attacked"] >= counts["ours"] == counts["different"] > counts["peer"] == 0

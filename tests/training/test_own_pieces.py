@@ -172,7 +172,7 @@ def test_a_faulty_piece_gives_one_message_with_its_file_and_line(capsys, flag, s
     "given", [{"method": "mine.py:pairing:shar=1"}, {"method": "mine.py:pairing", "method.shar": 1}]
 )
 def test_a_misspelt_parameter_is_refused(given):
-    with pytest.raises(bench.UsageError, match="no parameter 'shar'.*mean share"):
+    with pytest.raises(bench.UsageError, match=r"no parameter 'shar'.*mean share"):
         bench.train("run", **TINY | given)
     assert not Path("run").exists()
 

@@ -1,0 +1,1 @@
+"""`make gpu`: checking and measuring a GPU in ten minutes."""
