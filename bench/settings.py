@@ -1,7 +1,6 @@
 """Settings as users type them. One table of fields serves the flags, TOML files and Python keywords."""
 
 import dataclasses
-import math
 import re
 import shlex
 import tomllib
@@ -152,7 +151,7 @@ def radius_warning(norm: str, eps: float) -> str | None:
 
 def spelled(value: Any) -> str:
     """A value as a user would type it, so that it parses back to itself."""
-    if isinstance(value, float) and math.isfinite(value) and len(repr(value)) > 10:
+    if isinstance(value, float) and abs(value) < 1000 and len(repr(value)) > 10:
         levels = Fraction(value * 255).limit_denominator(100)
         if float(levels) / 255 == value:
             return f"{float(levels):g}/255"

@@ -50,10 +50,10 @@ def validate(stepper: Stepper, examples: Split, seed: int, with_one_step: bool =
 
 
 def _one_step_survivors(stepper: Stepper, x: Tensor, y: Tensor, generator: torch.Generator) -> dict[str, int]:
-    """Under FGSM, and under training's own attack if that is ours: a collapsed network may resist only the latter."""
+    """Under FGSM, and under the quick attack if it is in use: a collapsed network may resist only the latter."""
     searcher, inner = stepper.searcher, stepper.inner
     points = {"fgsm": one_step(searcher, stepper.threat, x, torch.zeros_like(x), y)}
-    if inner:
+    if inner and stepper.settings.inner == "quick" and inner.threat.steps == 1:
         points["own"] = inner.search(searcher, inner.threat, x, inner.start(inner.threat, x, generator), y)
     logits = {name: searcher.in_batches(lambda part: (searcher.logits(part),), at)[0] for name, at in points.items()}
     return {name: int((found.argmax(1) == y).sum()) for name, found in logits.items()}

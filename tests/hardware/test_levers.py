@@ -1,6 +1,7 @@
 """No lever changes a result, and each one fails softly."""
 
 import gc
+import inspect
 import itertools
 import weakref
 
@@ -111,8 +112,9 @@ def test_only_a_recurrent_model_does_without_cudnn_in_eval_mode(monkeypatch):
 
 @cuda
 def test_a_recurrent_model_is_trained_and_attacked(tmp_path):
-    bench.train(tmp_path, **QUICK | {"device": "cuda", "arch": f"{__file__}:Recurrent"})
-    accuracy = bench.evaluate_checkpoint(tmp_path, suite="fast", eps=3, device="cuda").accuracy
+    (tmp_path / "net.py").write_text("from torch import nn\n" + inspect.getsource(Recurrent))
+    bench.train(tmp_path / "run", **QUICK | {"device": "cuda", "arch": f"{tmp_path}/net.py:Recurrent"})
+    accuracy = bench.evaluate_checkpoint(tmp_path / "run", suite="fast", eps=3, device="cuda").accuracy
     assert accuracy["fast"] < accuracy["clean"]
 
 
