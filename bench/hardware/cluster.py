@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed.rendezvous import rendezvous
 
 from bench.errors import BenchError, RunError
 from bench.files import locked
@@ -119,9 +120,10 @@ def joined(device: torch.device) -> Iterator[Cluster]:
         yield ALONE
         return
     with _dying_on_sigterm():
-        shared, rank, size = next(distributed.rendezvous("env://", timeout=_LONGEST_WAIT))
+        shared, rank, size = next(rendezvous("env://", timeout=_LONGEST_WAIT))
         # torchrun's store outlives a restart, and a script may train and then evaluate.
-        store = distributed.PrefixStore(f"bench/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_joinings)}", shared)
+        prefix = f"bench/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_joinings)}"
+        store = distributed.PrefixStore(prefix, shared)  # type: ignore[attr-defined]
         with _watching(store.clone()):
             backend = "nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_LONGEST_WAIT)
@@ -153,14 +155,14 @@ def _dying_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def _first_failure(store: distributed.Store, own: str) -> str:
+def _first_failure(store: Any, own: str) -> str:
     with suppress(distributed.DistError):
-        return store.compare_set("failure", "", own).decode()
+        return str(store.compare_set("failure", "", own), "utf-8")
     return own
 
 
 @contextmanager
-def _watching(store: distributed.Store) -> Iterator[None]:
+def _watching(store: Any) -> Iterator[None]:
     """Ends this process soon after any has failed, even on another machine. Every file is written to survive that."""
     left = threading.Event()
 

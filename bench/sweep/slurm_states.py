@@ -9,9 +9,9 @@ _FINAL = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADL
 _FINAL_UNLESS_REQUEUED = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")
 
 
-class _Watcher(SlurmInfoWatcher):
+class _Watcher(SlurmInfoWatcher):  # type: ignore[misc]
     def read_info(self, string: bytes | str) -> dict[str, dict[str, str]]:
-        jobs = super().read_info(string)
+        jobs: dict[str, dict[str, str]] = super().read_info(string)
         for number, job in jobs.items():
             if job["State"].startswith(_FINAL_UNLESS_REQUEUED) and _has_left_the_queue(number):
                 job["State"] += ", not requeued"
@@ -28,9 +28,9 @@ def _has_left_the_queue(number: str) -> bool:
     return "Invalid job id" in answer.stderr if answer.returncode else not answer.stdout.strip()
 
 
-class _Job(SlurmJob[Any]):
+class _Job(SlurmJob[Any]):  # type: ignore[misc]
     watcher = _Watcher(delay_s=60)
 
 
-class Executor(SlurmExecutor):
+class Executor(SlurmExecutor):  # type: ignore[misc]
     job_class = _Job
