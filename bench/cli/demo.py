@@ -1,4 +1,4 @@
-"""bench demo: train, evaluate and rank five methods with both optimisers on the built-in digits."""
+"""bench demo: tune, train and compare AT, TRADES and ENGM on the built-in digits."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -13,4 +13,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    return sweep_and_show("demo", args.out, args.json, device=args.device)
+    return sweep_and_show("demo", args.out, args.json, verdict=True, device=args.device)

@@ -8,12 +8,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import demo, evaluate, leaderboard, speed, sweep, train
+from bench.cli import demo, evaluate, leaderboard, speed, status, sweep, train
 from bench.cli.pipes import outliving_closed_pipes
 from bench.errors import RunError, UsageError
 from bench.wording import guess_or_choices
 
-_COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "sweep": sweep, "leaderboard": leaderboard, "speed": speed}
+_COMMANDS = {
+    "demo": demo,
+    "train": train,
+    "eval": evaluate,
+    "sweep": sweep,
+    "status": status,
+    "leaderboard": leaderboard,
+    "speed": speed,
+}
 
 
 class _Parser(ArgumentParser):
@@ -49,8 +57,7 @@ def _run(words: list[str]) -> int:
         guess = guess_or_choices(unknown[0].partition("=")[0].lower(), flags)
         hint = guess if guess.endswith("?") else f"See bench {args.command} --help."
         raise UsageError(f"bench {args.command} does not take {unknown[0]}. {hint}")
-    status: int = _COMMANDS[args.command].run(args)
-    return status
+    return int(_COMMANDS[args.command].run(args))
 
 
 @outliving_closed_pipes()

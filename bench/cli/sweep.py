@@ -16,6 +16,7 @@ from bench.training.settings import TrainSettings
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from bench.ranking import Report
     from bench.sweep.report import SweepReport
 
 _UNITS = {"days": 86400, "h": 3600, "min": 60}
@@ -49,7 +50,9 @@ def run(args: Namespace) -> int:
     )
 
 
-def sweep_and_show(source: str, out: str | None, as_json: bool, *, dry_run: bool = False, **given: Any) -> int:
+def sweep_and_show(
+    source: str, out: str | None, as_json: bool, *, dry_run: bool = False, verdict: bool = False, **given: Any
+) -> int:
     from bench.cli.console import output_console, print_json, reporting
     from bench.cli.leaderboard import show
     from bench.sweep.running import run_sweep
@@ -61,6 +64,8 @@ def sweep_and_show(source: str, out: str | None, as_json: bool, *, dry_run: bool
         _show_cells(report, console)
     if report.leaderboard:
         show(report.leaderboard, console)
+        if verdict:
+            _show_verdict(report.leaderboard, console)
     if report.failed:
         _show_failures(report, output_console(as_json=True))
     if as_json:
@@ -84,7 +89,7 @@ def _show_cells(report: SweepReport, console: Console) -> None:
         Column("Cell", overflow="fold"), "State", *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
     )
     for cell in report.cells:
-        costs = (_count(cell.passes), _duration(cell.estimated_seconds)) if cell.passes != 0 else ("", "")
+        costs = (_count(cell.passes), duration(cell.estimated_seconds)) if cell.passes != 0 else ("", "")
         table.add_row(cell.name, cell.state, *costs)
     console.print()
     console.print(table)
@@ -93,10 +98,16 @@ def _show_cells(report: SweepReport, console: Console) -> None:
     if report.passes and report.estimated_seconds:
         console.print(
             f"Left to do: {_count(report.passes)} passes (one example, forward or backward), "
-            f"in about {_duration(report.estimated_seconds)}.\n"
+            f"in about {duration(report.estimated_seconds)}.\n"
             "This is an estimate, from a few steps timed on this machine.",
             soft_wrap=True,
         )
+
+
+def _show_verdict(ranking: Report, console: Console) -> None:
+    assert ranking.out
+    console.print("\nVerdict", style="bold underline")
+    console.print(f"\nThe page: {ranking.out / 'index.html'}", soft_wrap=True)
 
 
 def _show_failures(report: SweepReport, console: Console) -> None:
@@ -109,7 +120,7 @@ def _count(passes: int | None) -> str:
     return "?" if passes is None else f"{passes:.1e}".replace("e+0", "e").replace("e+", "e")
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     if seconds is None:
         return "?"
     unit, size = next(((unit, size) for unit, size in _UNITS.items() if seconds >= 2 * size), ("s", 1))

@@ -13,6 +13,7 @@ from bench.errors import UsageError
 from bench.hardware.devices import own_random_state
 from bench.progress import Progress
 from bench.runs import Run
+from bench.suites import AUTOATTACK_BATCH, attack_of
 from bench.sweep.cells import Cell
 from bench.sweep.job import Job
 from bench.sweep.machine import lay_out
@@ -30,8 +31,8 @@ _DOWNLOADS = {
 }
 # After this long, a method that has not been timed takes the pace of another on the same network.
 _SECONDS_OF_TIMING = 8
-# A batch goes through AutoAttack in this many passes and small torch calls, whatever its size.
-_AUTOATTACK_BATCH, _AUTOATTACK_PASSES, _AUTOATTACK_OPERATIONS = 250, 9700, 2e6
+# A batch goes through AutoAttack in this many small torch calls, whatever its size.
+_AUTOATTACK_OPERATIONS = 2e6
 # Loading, saving and plotting, as so many small torch calls.
 _OPERATIONS_PER_CELL, _OPERATIONS_PER_WORKER = 1e6, 2e6
 
@@ -58,7 +59,7 @@ def estimate(jobs: list[Job], workers: int, progress: Progress) -> tuple[dict[Ce
     if any(cost.passes is None for cost in costs.values()):
         return costs, Cost(None, None)
     # Workers that share a GPU take turns on it.
-    lanes = len(layout.seats) if device.type == "cpu" else len(set(layout.seats))
+    lanes = len(layout.gpus) if device.type == "cpu" else len(set(layout.gpus))
     seconds = _side_by_side((cost.estimated_seconds or 0 for cost in costs.values()), lanes)
     seconds += _OPERATIONS_PER_WORKER * estimator.operation
     return costs, Cost(sum(cost.passes or 0 for cost in costs.values()), round(seconds, 1))
@@ -85,7 +86,8 @@ class _Estimator:
         if (examples := self._examples_of(cell)) is None:
             return Cost(None, None)
         network = (training.arch, training.init, examples.shape)
-        passes = (training.epochs - len(Run(cell.folder).history())) * epoch_passes(training, examples.train)
+        done = len(Run(cell.folder).history()) if any(cell.folder.glob("*.safetensors")) else 0
+        passes = (training.epochs - done) * epoch_passes(training, examples.train)
         seconds = _OPERATIONS_PER_CELL * self.operation
         if passes:
             seconds += passes * self._training_pace(cell, network, examples)
@@ -95,15 +97,16 @@ class _Estimator:
             pace, latency = self._attack_paces[network]
             evaluation = evaluation_passes(cell.evaluation, training, examples.test)
             survivors = ROBUST_SHARE * attacked(cell.evaluation, training, examples.test).get("autoattack", 0)
-            per_batch = _AUTOATTACK_PASSES * latency + _AUTOATTACK_OPERATIONS * self.operation
-            seconds += evaluation * pace + math.ceil(survivors / _AUTOATTACK_BATCH) * per_batch
+            per_batch = attack_of("autoattack").passes * latency + _AUTOATTACK_OPERATIONS * self.operation
+            batches = math.ceil(survivors / AUTOATTACK_BATCH["cuda" if self.device.type == "cuda" else "cpu"])
+            seconds += evaluation * pace + batches * per_batch
             passes += evaluation
         return Cost(round(passes), round(seconds, 1))
 
     def _training_pace(self, cell: Cell, network: tuple[Any, ...], examples: Examples) -> float:
         settings = cell.training
         paces = self._training_paces.setdefault((*network, settings.batch_size, bool(settings.eps)), {})
-        kind = (settings.method, settings.outer, settings.norm, settings.steps)
+        kind = (settings.method, settings.inner, settings.outer, settings.norm, settings.steps)
         if kind not in paces and (not paces or time.monotonic() < self._deadline):
             paces[kind] = training_pace(settings, examples, self.device)
         return paces.get(kind, sum(paces.values()) / len(paces))

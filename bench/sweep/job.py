@@ -1,13 +1,19 @@
 """The work on one cell, in whichever process it is given to."""
 
 import gc
+import time
 import traceback
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from bench.errors import BenchError
-from bench.progress import Progress
+from bench.errors import BenchError, Diverged, RunError
+from bench.runs import Run
+from bench.sweep.activity import Logged
 from bench.sweep.cells import Cell
+from bench.sweep.naming import check_folder
+from bench.sweep.results import stored_results
+from bench.wording import cause
 
 
 @dataclass(frozen=True)
@@ -15,34 +21,34 @@ class Job:
     cell: Cell
     evaluates: bool
 
+    def is_done(self) -> bool:
+        return self.cell.state() == "finished" if self.evaluates else bool(self.cell.record())
+
 
 class Failure(NamedTuple):
     message: str
     spoils_process: bool = False  # after a CUDA error, say, every later call fails too
 
 
-class Logged(Progress):
-    def __init__(self, cell: Cell) -> None:
-        self.path = cell.log_path
-
-    def note(self, message: str) -> None:
-        with self.path.open("a", encoding="utf-8") as log:
-            log.write(message + "\n")
-
-
-def perform(job: Job, threads: int | None, progress: Progress) -> Failure | None:
+def perform(job: Job, threads: int | None, progress: Logged) -> Failure | None:
     try:
+        progress.enter("training")
         _train_and_evaluate(job, threads, progress)
     except BenchError as error:
-        return Failure(str(error))
+        if error.__cause__:
+            progress.note(traceback.format_exc())
+        failure = Failure(str(error), spoils_process=isinstance(error.__cause__, RuntimeError))
     except Exception as error:
         progress.note(traceback.format_exc())
-        first_line = str(error).strip().partition("\n")[0]
-        return Failure(f"{type(error).__name__}: {first_line} (see {job.cell.log_path})", spoils_process=True)
-    return None
+        failure = Failure(f"{cause(error)} (see {job.cell.log_path})", spoils_process=True)
+    else:
+        return None
+    with suppress(RunError):  # the disk may be what failed
+        progress.enter("failed", error=failure.message)
+    return failure
 
 
-def _train_and_evaluate(job: Job, threads: int | None, progress: Progress) -> None:
+def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None:
     import torch
 
     from bench.evaluation.checkpoints import evaluate_checkpoint
@@ -53,7 +59,9 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Progress) -> No
     gc.collect()
     torch.cuda.empty_cache()
 
-    cell, state = job.cell, job.cell.state()
+    cell = job.cell
+    check_folder(cell)
+    state, inputs = _state_without_lost_work(job), cell.inputs()
     threads = threads or torch.get_num_threads()
     if state != "new":  # sums round by the thread count, so a cell keeps the one it began with
         threads = cell.note().get("threads", threads)
@@ -61,9 +69,37 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Progress) -> No
     torch.set_num_threads(threads)
 
     if state in ("new", "started"):
-        trained = train(cell.folder, progress=progress, **asdict(cell.training))
+        try:
+            trained = train(cell.folder, progress=progress, **asdict(cell.training))
+        except Diverged as error:
+            if not cell.trial:
+                raise
+            cell.mark_trained(inputs, None)
+            progress.enter("diverged", error=str(error))
+            return
         best = trained.history[trained.best_epoch - 1]
-        cell.mark_trained([best["val_robust"], best["val_clean"]])
+        cell.mark_trained(inputs, [best["val_robust"], best["val_clean"]])
     if job.evaluates:
+        progress.enter("evaluating")
+        began = time.monotonic()
         result = evaluate_checkpoint(cell.folder, progress=progress, **asdict(cell.evaluation))
-        cell.mark_evaluated(result.accuracy)
+        cell.mark_evaluated(inputs, result)
+        progress.enter("finished", accuracy=result.accuracy, evaluation_seconds=round(time.monotonic() - began, 1))
+    else:
+        progress.enter("trained")
+
+
+def _state_without_lost_work(job: Job) -> str:
+    """A cell that needs the weights that it has lost, as in a move between machines, begins again."""
+    cell, run = job.cell, Run(job.cell.folder)
+    if any(cell.folder.glob("*.safetensors")):
+        return cell.state() if run.checkpoint("best").exists() else "started"
+    if any(stored_results(cell.folder)):
+        raise RunError(
+            "Its result is for other data or another evaluation, and its weights are gone. "
+            f"Bring them back, or remove {cell.folder} to train it again."
+        )
+    if not job.evaluates and len(run.history()) == cell.training.epochs:
+        return "started"
+    run.history_path.unlink(missing_ok=True)
+    return "new"

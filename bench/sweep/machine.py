@@ -14,12 +14,12 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 @dataclass(frozen=True)
 class Layout:
     device: str
-    seats: list[str | None]  # for each worker, the one GPU that it sees; None leaves its view alone
+    gpus: list[str | None]  # for each worker, the one GPU that it sees; None leaves its view alone
     threads: int  # of each worker
 
     def describe(self, jobs: int) -> str:
-        workers = min(jobs, len(self.seats))
-        gpus = len(set(self.seats[:workers]))
+        workers = min(jobs, len(self.gpus))
+        gpus = len(set(self.gpus[:workers]))
         place = f"{gpus} GPUs" if gpus > 1 else "the CPU" if self.device == "cpu" else self.device
         each = " each" if workers > 1 else ""
         return f"{counted(workers, 'worker')} on {place}, with {counted(self.threads, 'thread')}{each}"
@@ -35,11 +35,11 @@ def lay_out(device: str | None, workers: int) -> Layout:
     from bench.hardware.devices import choose_device
 
     chosen, cores = choose_device(device), usable_cores()
-    gpus: Sequence[str | None] = [None]
+    visible: Sequence[str | None] = [None]
     if chosen.type == "cuda" and ":" not in (device or ""):
-        gpus = _gpu_names(torch.cuda.device_count())
-    seats = [*gpus] * min(workers, max(1, cores // len(gpus)))
-    return Layout(str(chosen), seats, max(1, min(cores, torch.get_num_threads()) // len(seats)))
+        visible = _gpu_names(torch.cuda.device_count())
+    gpus = [*visible] * min(workers, max(1, cores // len(visible)))
+    return Layout(str(chosen), gpus, max(1, min(cores, torch.get_num_threads()) // len(gpus)))
 
 
 def usable_cores() -> int:

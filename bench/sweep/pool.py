@@ -66,13 +66,13 @@ def run_locally(
     waiting, events = deque(jobs), Events()
     busy: dict[_Worker, Job] = {}
 
-    def employ(worker: _Worker) -> None:
+    def assign(worker: _Worker) -> None:
         busy[worker] = waiting.popleft()
         worker.give(busy[worker])
 
     try:
-        for gpu in layout.seats[: len(jobs)]:
-            employ(_Worker(gpu, layout.threads, events))
+        for gpu in layout.gpus[: len(jobs)]:
+            assign(_Worker(gpu, layout.threads, events))
         while busy:
             worker, kind, content = events.get()
             if worker not in busy:
@@ -88,12 +88,12 @@ def run_locally(
                 continue
             failure = content if kind == "done" else _death(worker.process.wait(), job)
             if waiting and not (failure and failure.spoils_process):
-                employ(worker)
+                assign(worker)
             else:
                 worker.stop()
                 del busy[worker]
                 if waiting:
-                    employ(_Worker(worker.gpu, layout.threads, events))
+                    assign(_Worker(worker.gpu, layout.threads, events))
             yield job, failure
     finally:
         for worker in busy:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from bench.attacks.torchattacks import named_attack
 from bench.data.loading import load_dataset
 from bench.data.split import Dataset
+from bench.evaluation.added import added_attacks
 from bench.hardware.devices import own_random_state
 from bench.progress import SILENT, Progress
 from bench.settings import radius_warning
@@ -27,8 +27,7 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     for warning in {radius_warning(cell.training.norm, cell.training.eps) for cell in cells}:
         if warning:
             progress.note(warning)
-    for attack in cells[0].evaluation.attack:
-        named_attack(attack)
+    added_attacks(cells[0].evaluation.attack)
     with own_random_state(cpu):
         for cell, *_ in _alike(cells, ["method", "inner", "outer"]):
             load_pieces(cell.training)

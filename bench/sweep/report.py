@@ -12,13 +12,14 @@ FORMAT = 1
 @dataclass(frozen=True)
 class CellReport:
     name: str
-    state: str  # new, started, trained, finished or failed
+    state: str  # new, started, trained, finished or failed; a trial may have diverged
     settings: dict[str, Any]
     error: str | None = None
     validation: float | None = None  # PGD-10 accuracy at the best epoch, in percent
     accuracy: dict[str, float] | None = None  # on the test data, by attack
     passes: int | None = None  # in a dry run, of the work that is left
     estimated_seconds: float | None = None
+    trial: bool = False  # on a search's own seed
 
 
 @dataclass(frozen=True)

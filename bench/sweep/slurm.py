@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import RunError, UsageError
-from bench.sweep.job import Failure, Job, Logged, perform
+from bench.sweep.activity import Logged
+from bench.sweep.job import Failure, Job, perform
 from bench.wording import guess_or_choices
 
 _EXECUTORS = ("slurm", "local")
@@ -28,7 +29,7 @@ class _Requeued:
     job: Job
 
     def __call__(self) -> Failure | None:
-        return perform(self.job, None, Logged(self.job.cell))
+        return perform(self.job, None, Logged(self.job.cell.log_path))
 
     def checkpoint(self) -> Any:
         """What submitit queues when the time limit nears or the job is preempted: the same cell, which resumes."""

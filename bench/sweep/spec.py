@@ -1,13 +1,16 @@
 """A sweep as its file or preset describes it, and the flags that override it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
-from bench.settings import by_field_name, read_toml
+from bench.settings import by_field_name, field_name, read_toml, whole
+from bench.sweep.parameters import flattened, is_parameter
+from bench.sweep.paths import Paths
 from bench.training.settings import CIRCUMSTANCES, TrainSettings
 from bench.wording import guess_or_choices
 
@@ -18,9 +21,23 @@ EVALUATION_OVERRIDES = ("suite", "n", "autoattack_n")
 FILTERS = ("method", "outer", "norm")
 
 _PRESETS = Path(__file__).parent / "presets"
-_TABLES = ("train", "grid", "search", "eval", "slurm")
+_TABLES = ("train", "grid", "search", "eval", "slurm", "names")
+_KEYS, _SEARCH_KEYS = ("workers", "baseline"), ("seed", "trials", "recipe", "rows")
 _TRAINING = [*(field.name for field in fields(TrainSettings)), "preset", "config"]
 _EVALUATION = [field.name for field in fields(EvalSettings)]
+
+
+# Candidates that differ in one of these are validated on different tasks.
+_CONDITIONS = ("data", "norm", "eps", "train_size", "val_size")
+
+
+@dataclass(frozen=True)
+class SearchSpec:
+    axes: Axes = field(default_factory=dict)
+    rows: dict[str, Axes] = field(default_factory=dict)  # further axes, by the words that describe the rows
+    seed: int | None = None  # without one, each candidate is trained on every reported seed
+    trials: int | None = None  # the most that a row gets
+    recipe: dict[str, Any] = field(default_factory=dict)  # replaces settings in the trials
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,13 @@ class Spec:
     name: str
     train: dict[str, Any]
     grids: list[Axes]
-    search: Axes
+    search: SearchSpec
     evaluation: dict[str, Any]
     slurm: dict[str, Any]
     workers: Any
+    baseline: str | None
+    names: dict[str, str]
+    warnings: list[str]
 
 
 def preset_names() -> list[str]:
@@ -42,7 +62,7 @@ def read_spec(source: Path | str) -> Spec:
     path = _located(source)
     content = read_toml(path)
     try:
-        return _spec(path.stem, by_field_name(content))
+        return _spec(path.stem, by_field_name(content), Paths(Path() if path.parent == _PRESETS else path.parent))
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None
 
@@ -55,12 +75,27 @@ def overridden(spec: Spec, given: Mapping[str, Any]) -> Spec:
         elif name == "seeds":
             spec = replace(spec, grids=[grid | {"seed": listed(name, value)} for grid in spec.grids])
         elif name in TRAINING_OVERRIDES:
-            search, *grids = (axes | {name: [value]} if name in axes else axes for axes in [spec.search, *spec.grids])
+            grids = [_fixed(grid, name, value) for grid in spec.grids]
+            search = _overridden_search(spec.search, name, value)
             spec = replace(spec, train=spec.train | {name: value}, grids=grids, search=search)
         else:
             known = [*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES, *FILTERS, "seeds"]
             raise UsageError(f"A sweep takes {name!r} only from its file. {guess_or_choices(name, known)}")
     return spec
+
+
+def _fixed(axes: Axes, name: str, value: Any) -> Axes:
+    return axes | {name: [value]} if name in axes else axes
+
+
+def _overridden_search(search: SearchSpec, name: str, value: Any) -> SearchSpec:
+    """Trials stay as cheap as they were, and never become dearer than the reported runs."""
+    recipe = dict(search.recipe)
+    with suppress(ValueError):  # named when the settings are checked
+        if name in recipe and not (name in ("epochs", "train_size") and float(recipe[name]) < float(value)):
+            del recipe[name]
+    rows = {words: _fixed(axes, name, value) for words, axes in search.rows.items()}
+    return replace(search, axes=_fixed(search.axes, name, value), rows=rows, recipe=recipe)
 
 
 def _located(source: Path | str) -> Path:
@@ -73,39 +108,96 @@ def _located(source: Path | str) -> Path:
     return path
 
 
-def _spec(name: str, content: dict[str, Any]) -> Spec:
+def _spec(name: str, content: dict[str, Any], paths: Paths) -> Spec:
     for key, value in content.items():
-        if key in (*_TRAINING, *_EVALUATION, "seeds") and not isinstance(value, dict):
+        if (key in (*_TRAINING, *_EVALUATION, "seeds") and not isinstance(value, dict)) or is_parameter(key):
             raise UsageError(f"{key} belongs under the heading [{_home(key, value)}].")
-        if key not in (*_TABLES, "workers"):
-            raise UsageError(f"there is no table or key {key!r}. {guess_or_choices(key, [*_TABLES, 'workers'])}")
+        if key not in (*_TABLES, *_KEYS):
+            raise UsageError(f"there is no table or key {key!r}. {guess_or_choices(key, [*_TABLES, *_KEYS])}")
     if not content.keys() & {"train", "grid", "search"}:
         raise UsageError("there is nothing to run. A sweep needs a [train] or a [grid] table.")
 
-    train = _table("train", content.get("train", {}), _TRAINING)
-    for key, value in train.items():
-        if isinstance(value, list):
-            raise UsageError(f"[train] takes one value for {key}. A list belongs under [grid].")
-    listed = content.get("grid") or {}
-    grids = [_axes("grid", grid) for grid in (listed if isinstance(listed, list) else [listed])]
-    search = _axes("search", content.get("search", {}))
-    if "seed" in search:
-        raise UsageError("[search] would pick the luckiest seed. Seeds belong under [grid].")
-    if twice := [key for grid in grids for key in grid if key in search]:
-        raise UsageError(f"{twice[0]} is under both [grid] and [search]. Keep one.")
-    evaluation = _table("eval", content.get("eval", {}), _EVALUATION)
+    train = paths.located(_single_values("train", content.get("train", {})))
+    tables = content.get("grid") or {}
+    grids = [paths.located(_axes("grid", grid)) for grid in (tables if isinstance(tables, list) else [tables])]
+    search = _search(content.get("search", {}), paths)
+    evaluation = paths.located(_evaluation(content.get("eval", {}), [train, *grids]))
+    baseline, names = content.get("baseline"), content.get("names", {})
+    if not isinstance(baseline, str | None):
+        raise UsageError('baseline describes one row, as in baseline = "at + msgd".')
+    if not isinstance(names, dict) or not all(isinstance(shown, str) for shown in names.values()):
+        raise UsageError('[names] gives each row a name to show, as in "mine.py:loss" = "Ours".')
+    warnings = list(dict.fromkeys(paths.warnings)) + [
+        f"Warning: [search] varies {key}, so its candidates are validated on different tasks, and the easiest may win."
+        for key in _CONDITIONS
+        if any(len(axes.get(key, ())) > 1 for axes in [search.axes, *search.rows.values()])
+    ]
+    slurm = _table("slurm", content.get("slurm", {}), None)
+    return Spec(name, train, grids, search, evaluation, slurm, content.get("workers", 1), baseline, names, warnings)
+
+
+def _evaluation(table: Any, others: list[dict[str, Any]]) -> dict[str, Any]:
+    """Takes an attack's parameters out of the `others`: they vary the evaluation, and need no further training."""
+    evaluation = _table("eval", table, _EVALUATION)
     if "device" in evaluation:
         raise UsageError("a cell is evaluated where it is trained. Put device under [train].")
     if "save_adversarial" in evaluation:
         raise UsageError("every cell would write the same save_adversarial file. Use bench eval on one run for that.")
-    slurm = _table("slurm", content.get("slurm", {}), None)
-    return Spec(name, train, grids, search, evaluation, slurm, content.get("workers", 1))
+    parameters: Axes = {}
+    for source in [evaluation, *others]:
+        for key in [key for key in source if key.startswith("attack.")]:
+            values = parameters.setdefault(key, [])
+            values += [value for value in listed(key, source.pop(key)) if value not in values]
+    return evaluation | parameters
+
+
+def _search(table: Any, paths: Paths) -> SearchSpec:
+    if not isinstance(table, dict):
+        raise UsageError("search must be one table: the heading [search], then lines of NAME = [VALUES].")
+    own = {field_name(key): value for key, value in table.items() if field_name(key) in _SEARCH_KEYS}
+    axes = _axes("search", {key: value for key, value in table.items() if field_name(key) not in own})
+    if not isinstance(own.get("rows", {}), dict):
+        raise UsageError("ranges for some rows stand under a heading that describes them, such as [search.rows.engm].")
+    rows = {words: _axes(f"search.rows.{words}", ranges) for words, ranges in own.get("rows", {}).items()}
+    recipe = _single_values("search.recipe", own.get("recipe", {}))
+    searched = [key for ranges in [axes, *rows.values()] for key in ranges]
+    if isinstance(own.get("seed"), list) or "seed" in searched:
+        raise UsageError(
+            "[search] would pick the luckiest seed. The reported seeds belong under [grid]; "
+            "to tune on one of its own, write seed = 100 under [search]."
+        )
+    if attacks := [key for key in [*searched, *recipe] if key.startswith("attack.")]:
+        raise UsageError(f"a search looks at validation accuracy, not at {attacks[0]}. List it under [grid].")
+    if "seed" in recipe or (recipe and "seed" not in own):
+        raise UsageError("[search.recipe] needs a seed to tune on, such as seed = 100, directly under [search].")
+    if twice := [key for key in recipe if key in searched]:
+        raise UsageError(f"{twice[0]} is under both [search] and [search.recipe]. Keep one.")
+    if own and not searched:
+        raise UsageError("[search] lists no values to choose among, such as lr = [0.05, 0.1, 0.2].")
+    seed, trials = (_whole(key, own[key], least) if key in own else None for key, least in [("seed", 0), ("trials", 1)])
+    rows = {words: paths.located(ranges) for words, ranges in rows.items()}
+    return SearchSpec(paths.located(axes), rows, seed, trials, paths.located(recipe))
+
+
+def _whole(key: str, value: Any, least: int) -> int:
+    try:
+        return int(whole(least)(value))
+    except ValueError as error:
+        raise UsageError(f"{key} under [search] cannot be {value!r}. {error}") from None
+
+
+def _single_values(title: str, table: Any) -> dict[str, Any]:
+    values = _table(title, table, _TRAINING)
+    for key, value in values.items():
+        if isinstance(value, list):
+            raise UsageError(f"[{title}] takes one value for {key}. A list belongs under [grid].")
+    return values
 
 
 def _table(title: str, table: Any, known: list[str] | None) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{title} must be a table: the heading [{title}], then lines of NAME = VALUE.")
-    named = by_field_name(table)
+    named = flattened(table)
     if known is None:
         return named
     if "seeds" in named and "seed" not in named and title != "eval":
@@ -114,17 +206,21 @@ def _table(title: str, table: Any, known: list[str] | None) -> dict[str, Any]:
             raise UsageError(f"seeds = {seeds!r} could be a count or one seed. List them, as in seed = [0, 1, 2].")
         named["seed"] = seeds
     for key, value in named.items():
-        if key not in known:
-            elsewhere = key in (*_TRAINING, *_EVALUATION, "workers")
-            place = "above the first heading" if key == "workers" else f"under [{_home(key, value)}]"
-            hint = f"It belongs {place}." if elsewhere else guess_or_choices(key, known)
-            raise UsageError(f"[{title}] has no setting {key!r}. {hint}")
+        if key in known or (is_parameter(key) and (title != "eval" or key.startswith("attack."))):
+            continue
+        if key in (*_TRAINING, *_EVALUATION, *_KEYS, *_SEARCH_KEYS) or is_parameter(key):
+            hint = f"It belongs {'above the first heading' if key in _KEYS else f'under [{_home(key, value)}]'}."
+        else:
+            hint = guess_or_choices(key, [*known, *_SEARCH_KEYS] if title == "search" else known)
+        raise UsageError(f"[{title}] has no setting {key!r}. {hint}")
     return named
 
 
 def _home(key: str, value: Any) -> str:
     if key in _EVALUATION and key not in _TRAINING:
         return "eval"
+    if key in _SEARCH_KEYS and key not in _TRAINING:
+        return "search"
     return "grid" if isinstance(value, list) else "train"
 
 

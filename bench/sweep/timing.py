@@ -15,7 +15,6 @@ from bench.models.registry import build_network
 from bench.models.sources import open_model
 from bench.progress import SILENT
 from bench.speed.timing import seconds
-from bench.sweep.passes import step_passes
 from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
 
@@ -38,7 +37,7 @@ def training_pace(settings: TrainSettings, examples: Examples, device: torch.dev
     stepper = Stepper(replace(settings, epochs=2, batch_size=len(x)), model.train(), x[:8], examples.classes, 1)
     generator = torch.Generator(device)
     stepper.rate = lambda update: 0.0  # type: ignore[method-assign]
-    return _seconds(lambda: stepper(x, y, 2, generator), device) / (len(x) * step_passes(settings))
+    return _seconds(lambda: stepper(x, y, 2, generator), device) / (len(x) * settings.update_passes())
 
 
 def attack_pace(settings: TrainSettings, examples: Examples, device: torch.device) -> tuple[float, float]:

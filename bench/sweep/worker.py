@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import IO, Any
 
+from bench.sweep.activity import Logged
 from bench.sweep.cells import Cell
-from bench.sweep.job import Job, Logged, perform
+from bench.sweep.job import Job, perform
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
@@ -31,7 +32,7 @@ def received(pipe: IO[bytes]) -> Iterator[Any]:
 
 class _Relayed(Logged):
     def __init__(self, cell: Cell, pipe: IO[bytes]) -> None:
-        super().__init__(cell)
+        super().__init__(cell.log_path)
         self.pipe = pipe
 
     @contextmanager
@@ -40,13 +41,15 @@ class _Relayed(Logged):
 
         def advance(amount: int) -> None:
             nonlocal unreported, reported
+            logged(amount)
             unreported += amount
             if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 send(self.pipe, ("advance", unreported))
                 unreported, reported = 0, time.monotonic()
 
         send(self.pipe, ("task", (label, total, done)))
-        yield advance
+        with super().task(label, total, done) as logged:
+            yield advance
 
 
 def _listen(pipe: IO[bytes], jobs: SimpleQueue[tuple[Job, int]]) -> None:

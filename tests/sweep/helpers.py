@@ -3,14 +3,17 @@
 import hashlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import safetensors.numpy
 
 from bench.evaluation import checkpoints
+from bench.progress import Progress
 from bench.sweep import running
+from bench.sweep.activity import Logged
 from bench.sweep.grid import expand
-from bench.sweep.job import Logged, perform
+from bench.sweep.job import perform
 from bench.sweep.spec import overridden, read_spec
 from bench.training import loop
 
@@ -36,21 +39,33 @@ def write_sweep(path, data, tables, evaluation=""):
     return str(path)
 
 
+def grid_of(source, only=None, **overrides):
+    return expand(overridden(read_spec(source), overrides), Path("out"), only or {})
+
+
 def cells_of(source, only=None, **overrides):
-    return expand(overridden(read_spec(source), overrides), Path("out"), only or {}).cells
+    return grid_of(source, only, **overrides).cells
+
+
+class Notes(Progress):
+    text = ""
+
+    def note(self, message):
+        self.text += message + "\n"
 
 
 def run_in_this_process(monkeypatch):
-    """Starting a worker and drawing take longer than these cells do. Returns the list of the jobs performed."""
+    """Starting a worker, collecting garbage and drawing take longer than these cells do. Returns the jobs performed."""
     performed = []
 
     def run(jobs, layout, progress):
         for job in jobs:
             performed.append(job)
-            job.cell.folder.mkdir(exist_ok=True)
-            yield job, perform(job, layout.threads, Logged(job.cell))
+            job.cell.folder.mkdir(parents=True, exist_ok=True)
+            yield job, perform(job, layout.threads, Logged(job.cell.log_path))
 
     monkeypatch.setattr(running, "run_locally", run)
+    monkeypatch.setattr("bench.sweep.job.gc", SimpleNamespace(collect=lambda: None))
     for module, name in [(loop, "plot_history"), (loop, "plot_simplified"), (checkpoints, "plot_examples")]:
         monkeypatch.setattr(module, name, lambda *_: None)
     return performed

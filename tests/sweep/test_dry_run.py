@@ -6,7 +6,6 @@ from torch import nn
 
 from bench.cli.main import main
 from bench.sweep import timing
-from bench.sweep.passes import step_passes
 from bench.sweep.running import run_sweep
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
@@ -32,8 +31,9 @@ def test_only_what_is_left_has_a_cost(two_seeds, unbroken):
     report = run_sweep(two_seeds, unbroken, dry_run=True, seeds=[0, 2])
     old, new = report.cells
     assert (old.state, old.passes, new.state) == ("finished", 0, "new")
-    # Four epochs of 64 PGD-1 updates and 16 PGD-10 validations, then 6 examples clean and under PGD-20.
-    assert report.passes == new.passes == round(4 * (64 * 5 + 16 * 22) + 6 + 6 * 42 * 1.6)
+    # Four epochs of 64 PGD-1 updates, whose own loss is taken to make two passes forward, and
+    # 16 PGD-10 validations, then 6 examples clean and under PGD-20.
+    assert report.passes == new.passes == round(4 * (64 * 8 + 16 * 22) + 6 + 6 * 42 * 1.6)
     assert report.estimated_seconds is not None
     assert contents(unbroken) == before
 
@@ -41,7 +41,7 @@ def test_only_what_is_left_has_a_cost(two_seeds, unbroken):
 def test_a_named_data_set_is_not_downloaded(monkeypatch):
     monkeypatch.setattr("bench.sweep.preflight.load_dataset", lambda *_, **__: pytest.fail("the data was opened"))
     report = run_sweep("engm-l2", dry_run=True, arch="fc-a", method="at", outer="msgd", suite="pgd", n=1)
-    assert [cell.passes for cell in report.cells] == [200 * (49_000 * 23 + 1000 * 22) + 68] * 2
+    assert [cell.passes for cell in report.cells if not cell.trial] == [200 * (49_000 * 23 + 1000 * 22) + 68] * 6
 
 
 def test_missing_data_leaves_the_list_without_an_estimate(capsys):
@@ -72,4 +72,4 @@ def test_the_count_of_passes_is_what_an_update_makes(method):
 
     model.register_forward_hook(forward)
     stepper(x, y, 0, torch.Generator())
-    assert passes == step_passes(settings)
+    assert passes == settings.update_passes()

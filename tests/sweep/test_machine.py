@@ -26,7 +26,7 @@ def pretend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "device", "workers", "seats", "threads"),
+    ("hardware", "device", "workers", "gpus", "threads"),
     [
         ((0, 8), None, 1, [None], 8),
         ((0, 8), None, 3, [None] * 3, 2),
@@ -40,10 +40,10 @@ def pretend(monkeypatch):
         ((4, 8), "cpu", 2, [None] * 2, 4),
     ],
 )
-def test_workers_are_dealt_out_over_the_gpus_and_share_the_cores(hardware, device, workers, seats, threads, pretend):
+def test_workers_are_dealt_out_over_the_gpus_and_share_the_cores(hardware, device, workers, gpus, threads, pretend):
     pretend(*hardware)
     layout = lay_out(device, workers)
-    assert (layout.seats, layout.threads) == (seats, threads)
+    assert (layout.gpus, layout.threads) == (gpus, threads)
 
 
 def test_the_description_counts_only_the_workers_that_have_a_cell(pretend):

@@ -9,10 +9,9 @@ import pytest
 
 from bench.cli.main import main
 from bench.sweep import running
-from bench.sweep.grid import expand
 from bench.sweep.spec import overridden, read_spec
 
-from .helpers import cells_of
+from .helpers import cells_of, grid_of
 
 FIVE, BOTH = ("at", "trades", "mart", "awp", "ft"), ("msgd", "engm")
 
@@ -21,32 +20,46 @@ def values(cells, *names):
     return sorted(tuple(getattr(cell.training, name) for name in names) for cell in cells)
 
 
+def reported(preset):
+    return [cell for search in grid_of(preset).searches for cell in search.undecided]
+
+
 @pytest.mark.parametrize(
     ("preset", "data", "arch", "norms"),
     [
-        ("demo", ["digits"], "small-cnn", ["l2"]),
-        ("cifar10-cpu", ["cifar10"], "small-cnn", ["l2", "linf"]),
+        ("cifar10-tuned", ["cifar10"], "small-cnn", ["l2", "linf"]),
         ("engm-l2", ["cifar10", "cifar100"], "preact-resnet18", ["l2"]),
         ("ENGM_Linf", ["cifar10", "cifar100"], "preact-resnet18", ["linf"]),
     ],
 )
-def test_a_comparison_has_every_method_with_both_optimisers_and_autoattack(preset, data, arch, norms):
-    cells = cells_of(preset)
-    assert values(cells, "data", "arch", "norm", "method", "outer") == sorted(product(data, [arch], norms, FIVE, BOTH))
+def test_a_comparison_tunes_every_row_alike_and_reports_three_seeds(preset, data, arch, norms):
+    searches = grid_of(preset).searches
+    cells = [cell for search in searches for cell in search.undecided]
+    rows = product(data, [arch], norms, FIVE, BOTH, [0, 1, 2])
+    assert values(cells, "data", "arch", "norm", "method", "outer", "seed") == sorted(rows)
     assert {cell.evaluation.suite for cell in cells} <= {"standard", "all"}
+    for search in searches:
+        row = search.undecided[0].training
+        searched = {"lr", *["alpha"] * (row.outer == "engm"), *["ft_rate"] * (row.method == "ft")}
+        assert [candidate.values.keys() for candidate in search.candidates] == [searched] * 5
+
+
+def test_the_untuned_cpu_preset_has_one_seed_of_every_row():
+    assert values(cells_of("cifar10-cpu"), "norm", "method", "outer") == sorted(product(["l2", "linf"], FIVE, BOTH))
 
 
 def test_engm_l2_is_the_papers_table_with_its_threat():
     with files("bench.leaderboards").joinpath("published/engm-l2.csv").open() as table:
         published = list(csv.DictReader(table))
-    cells = cells_of("engm-l2")
+    cells = [cell for cell in reported("engm-l2") if cell.training.seed == 0]
     assert len([cell for cell in cells if cell.training.method != "ft"]) == len(published) == 16
     assert set(values(cells, "eps", "step", "steps", "epochs")) == {(128 / 255, 15 / 255, 10, 200)}
 
 
 def test_ft_search_is_the_papers_grid_without_an_adversary():
-    grid = expand(read_spec("ft-search"), Path("out"), {})
-    (candidates,) = grid.contests
+    grid = grid_of("ft-search")
+    (search,) = grid.searches
+    candidates = [candidate.trials for candidate in search.candidates]
     assert values([cells[0] for cells in candidates], "ft_rate", "ft_steps", "ft_confidence", "ft_ratio") == sorted(
         product([0.01, 0.1, 1, 5, 10], [10, 80, 120], [0.9, 0.95, 0.98], [0.25, 0.5, 0.85])
     )
@@ -59,22 +72,21 @@ def test_flags_replace_a_presets_settings_and_axes(data, capsys):
     assert main(["sweep", "engm-l2", *words, "--method", "at", "--outer", "msgd", "--dry-run", "--json"]) == 0
     settings = [cell["settings"] for cell in json.loads(capsys.readouterr().out)["cells"]]
     assert [(s["data"], s["arch"], s["epochs"], s["seed"]) for s in settings] == [
-        (str(data), "fc-a", 3, seed) for seed in (4, 5, 6)
+        (str(data), "fc-a", 3, seed) for seed in [100] * 5 + [4, 5, 6]
     ]
 
 
-def test_a_shrunken_demo_trains_evaluates_and_ranks_ten_cells(performed, monkeypatch, capsys):
+def test_a_shrunken_demo_ends_with_a_verdict_and_the_page(performed, monkeypatch, capsys):
     def shrunken(source):
         spec = overridden(read_spec(source), {"epochs": 1, "train_size": 40, "suite": "pgd", "n": 4})
-        return replace(spec, train=spec.train | {"steps": 1, "ft_steps": 2})
+        return replace(spec, train=spec.train | {"steps": 1}, search=replace(spec.search, trials=2))
 
     monkeypatch.setattr(running, "read_spec", shrunken)
     assert main(["demo", "--device", "cpu", "--json"]) == 0
     printed = capsys.readouterr()
-    cells = json.loads(printed.out)["cells"]
-    assert [(c["settings"]["method"], c["settings"]["outer"], c["state"]) for c in cells] == list(
-        product(FIVE, BOTH, ["finished"])
-    )
-    assert "ENGM − MSGD" in printed.err
-    page = Path("runs/demo/leaderboard/index.html").read_text(encoding="utf-8")
-    assert all(cell["name"] in page for cell in cells)
+    cells = [cell for cell in json.loads(printed.out)["cells"] if not cell["trial"]]
+    rows = [("at", "msgd", "finished"), ("trades", "msgd", "finished"), ("at", "engm", "finished")]
+    assert [(c["settings"]["method"], c["settings"]["outer"], c["state"]) for c in cells] == rows * 3
+    verdict = printed.err.rpartition("Verdict\n")[2]
+    assert verdict.endswith("The page: runs/demo/leaderboard/index.html\n")
+    assert Path("runs/demo/leaderboard/index.html").exists()

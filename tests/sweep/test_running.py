@@ -49,6 +49,30 @@ def test_a_deleted_result_is_made_again(two_seeds, unbroken, finished, performed
     assert learned(finished) == learned(unbroken)
 
 
+def test_a_result_counts_without_its_weights_and_unfinished_work_begins_again(two_seeds, unbroken, finished, performed):
+    for path in [*finished.rglob("*.safetensors"), *finished.glob("*seed1/results/*.result.json")]:
+        path.unlink()
+    assert not run_sweep(two_seeds, finished).failed
+    assert [job.cell.training.seed for job in performed] == [1]
+    assert next(finished.glob("*seed1/best.safetensors")).exists()
+    (failed,) = run_sweep(two_seeds, finished, n=9).failed
+    assert failed.name.endswith("seed0") and "its weights are gone" in failed.error
+
+
+def test_a_sweep_folder_of_the_first_release_resumes_without_training(performed, monkeypatch):
+    stored = shutil.copytree(Path(__file__).with_name("stored"), "stored")
+    monkeypatch.setattr(Stepper, "__call__", lambda *_: pytest.fail("trained again"))
+    assert [cell.state for cell in run_sweep(f"{stored}/s.toml", stored).cells] == ["trained", "finished"]
+    assert not performed
+    assert [cell.state for cell in run_sweep(f"{stored}/s.toml", stored, n=9).cells] == ["trained", "finished"]
+
+
+def test_a_sweep_hands_its_baseline_and_names_to_the_leaderboard(two_seeds, finished, nothing_runs):
+    Path("s.toml").write_text(f"baseline = 'watched'\n{Path(two_seeds).read_text()}\n[names]\nwatched = 'Ours'")
+    run_sweep("s.toml", finished)
+    assert json.loads((finished / "board.json").read_bytes()) == {"baseline": "watched", "names": {"watched": "Ours"}}
+
+
 def test_a_stop_between_training_and_evaluation_goes_on_there(two_seeds, unbroken, performed, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt
@@ -121,11 +145,11 @@ def test_failed_cells_are_reported_and_retried_while_the_rest_are_ranked(data, p
 def test_cells_with_one_seed_share_initial_weights_and_batches(data, performed, monkeypatch):
     seen, update = {}, Stepper.__call__
 
-    def record(self, x, y, number, generator):
+    def record(self, x, y, *rest):
         key = (self.settings.seed, self.settings.method, self.settings.outer)
         cell = seen.setdefault(key, {"weights": [p.detach().clone() for p in self.model.parameters()], "batches": []})
         cell["batches"].append((x.clone(), y.clone()))
-        return update(self, x, y, number, generator)
+        return update(self, x, y, *rest)
 
     monkeypatch.setattr(Stepper, "__call__", record)
     shared = "epochs = 2\naugment = 'crop-flip'"

@@ -1,27 +1,125 @@
+import json
+import shutil
+from dataclasses import asdict
+from itertools import combinations, product
 from pathlib import Path
+from statistics import correlation
 
 import pytest
+from scipy.stats import rankdata
 
+from bench.leaderboards.store import read_results
 from bench.runs import Run
-from bench.sweep.grid import expand
 from bench.sweep.running import run_sweep
-from bench.sweep.search import winner
-from bench.sweep.spec import read_spec
+from bench.sweep.search import spread
 
-from .helpers import write_sweep
+from .helpers import METHODS, Notes, contents, grid_of, run_in_this_process, write_sweep
+
+TUNED = """
+[grid]
+eps = 0
+epochs = 7
+seed = [0, 1]
+[search]
+seed = 100
+lr = {rates}
+[search.recipe]
+epochs = 6
+"""
 
 
-def test_only_the_best_by_validation_meets_the_test_data(data, performed):
+def ranked(out):
+    return sorted((r.training.settings["lr"], r.training.settings["seed"]) for r in read_results([Path(out)]))
+
+
+def pretend_trained(cell, validation):
+    cell.mark_trained(cell.inputs(), list(validation))
+    Run(cell.folder).config_path.touch()
+
+
+@pytest.fixture(scope="module")
+def tuned_once(data, tmp_path_factory, one_thread):
+    folder = tmp_path_factory.mktemp("tuned")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        run_in_this_process(monkeypatch)
+        return run_sweep(write_sweep(folder / "s.toml", data, TUNED.format(rates=[1e-9, 0.05])), folder / "out")
+
+
+@pytest.fixture
+def tuned(tuned_once, data):
+    """Runs a search over other rates in a copy of that sweep's folder."""
+    shutil.copytree(tuned_once.out, "out")
+    return lambda rates, **given: run_sweep(write_sweep("s.toml", data, TUNED.format(rates=rates)), "out", **given)
+
+
+def test_trials_have_their_own_seed_and_recipe_and_only_the_winner_is_reported(tuned_once):
+    cells = [(c.trial, c.state, *(c.settings[key] for key in ("lr", "seed", "epochs"))) for c in tuned_once.cells]
+    trials = [(True, "trained", rate, 100, 6) for rate in (1e-9, 0.05)]
+    assert cells == [*trials, (False, "finished", 0.05, 0, 7), (False, "finished", 0.05, 1, 7)]
+    assert ranked(tuned_once.out) == [(0.05, 0), (0.05, 1)]
+    poor, good = (max(e["val_robust"] for e in Run(tuned_once.out / c.name).history()) for c in tuned_once.cells[:2])
+    assert good > poor
+    search = {"chosen": {"lr": 0.05}, "tried": {"lr": [1e-9, 0.05]}, "trials": 2, "seeds": [100]}
+    search |= {"recipe": {"epochs": 6}, "validation": good}
+    assert [asdict(result.training.search) for result in read_results([tuned_once.out])] == [search] * 2
+
+
+def test_a_wider_search_that_confirms_the_winner_only_updates_its_record(tuned, performed):
+    tuned([1e-9, 1e-8, 0.05])
+    assert [(job.cell.trial, job.cell.training.lr) for job in performed] == [(True, 1e-8)]
+    assert [result.training.search.trials for result in read_results([Path("out")])] == [3, 3]
+
+
+def test_an_earlier_winner_leaves_the_board_and_can_return(tuned, performed):
+    tuned([1e-9, 1e-8], seeds=[0])
+    assert ranked("out") == [(1e-9, 0)]
+    assert len(list(Path("out").glob("*lr0.05*/results/*.result.superseded"))) == 2
+
+    performed.clear()
+    tuned([1e-9, 0.05], seeds=[0])
+    assert ranked("out") == [(0.05, 0), (0.05, 1)]
+    assert not performed
+
+
+@pytest.mark.parametrize("left_behind", ["*.safetensors", "*"], ids=["all but the weights", "the results alone"])
+def test_a_finished_search_moves_without_its_weights(left_behind, tuned, tuned_once, performed):
+    for path in Path("out").rglob(left_behind):
+        if path.is_file() and not path.name.endswith(".result.json"):
+            path.unlink()
+    assert tuned([1e-9, 0.05]).cells[-2:] == tuned_once.cells[-2:]
+    assert not performed
+    tuned([1e-9, 0.05], seeds=[0, 1, 2])
+    assert [(job.cell.training.lr, job.cell.training.seed) for job in performed] == [(0.05, 2)]
+
+
+def test_a_dry_run_counts_the_trials_and_one_run_for_each_seed(data):
+    report = run_sweep(write_sweep("s.toml", data, TUNED.format(rates=[0.1, 0.2, 0.3])), dry_run=True)
+    epoch = 64 * 3 + 16
+    assert [cell.passes for cell in report.cells] == [6 * epoch] * 3 + [7 * epoch + 6] * 2
+    assert report.cells[-1].name == "bars-at-msgd-l2-epochs7-eps0-tuned-seed1"
+
+
+def test_a_trial_that_diverges_loses_and_is_not_tried_again(data, performed):
+    tables = f"[search]\nseed = 9\nmethod = ['{METHODS}:diverges', 'at']"
+    sweep = write_sweep("s.toml", data, tables)
+    assert [cell.state for cell in run_sweep(sweep).cells] == ["diverged", "trained", "finished"]
+    before = contents("runs")
+    assert not run_sweep(sweep).failed
+    assert len(performed) == 3 and contents("runs") == before
+
+
+def test_a_row_without_one_sound_trial_fails(data, performed):
+    tables = f"[grid]\nmethod = '{METHODS}:diverges'\n[search]\nseed = 9\nlr = [1, 2]"
+    (failed,) = run_sweep(write_sweep("s.toml", data, tables)).failed
+    assert failed.error == "Every trial of its search failed or diverged."
+
+
+def test_without_a_seed_of_its_own_every_candidate_is_trained_on_every_seed(data, performed):
     sweep = write_sweep("s.toml", data, "[grid]\neps = 0\nepochs = 6\nseed = [0, 1]\n[search]\nlr = [1e-9, 0.05]")
     report = run_sweep(sweep)
-    best = {0.05: [], 1e-9: []}
-    for cell in report.cells:
-        assert cell.validation == max(entry["val_robust"] for entry in Run(report.out / cell.name).history())
-        best[cell.settings["lr"]].append(cell.validation)
-    assert sum(best[0.05]) > sum(best[1e-9])
-    assert [cell.state for cell in report.cells] == ["trained", "finished"] * 2
-    tested = sorted(path.parent.name for path in report.out.glob("*/results"))
-    assert tested == [cell.name for cell in report.cells if cell.settings["lr"] == 0.05]
+    assert [(cell.settings["lr"], cell.state) for cell in report.cells] == [(1e-9, "trained"), (0.05, "finished")] * 2
+    assert ranked(report.out) == [(0.05, 0), (0.05, 1)]
+    assert json.loads(Run(report.out / report.cells[1].name).search_path.read_bytes())["seeds"] == [0, 1]
 
     performed.clear()
     assert run_sweep(sweep).cells == report.cells
@@ -38,19 +136,39 @@ def test_only_the_best_by_validation_meets_the_test_data(data, performed):
     ],
     ids=["mean over seeds", "then clean accuracy", "then the first listed", "every seed must be trained"],
 )
-def test_the_rule_that_picks(validation, chosen, data):
-    spec = read_spec(write_sweep("s.toml", data, "[grid]\nseed = [0, 1]\n[search]\nlr = [0.1, 0.2]"))
-    (candidates,) = expand(spec, Path("out"), {}).contests
-    for cells, by_seed in zip(candidates, validation, strict=True):
-        for cell, accuracies in zip(cells, by_seed, strict=True):
+def test_the_rule_that_picks_a_searchs_winner(validation, chosen, data):
+    (search,) = grid_of(write_sweep("s.toml", data, "[grid]\nseed = [0, 1]\n[search]\nlr = [0.1, 0.2]")).searches
+    for candidate, by_seed in zip(search.candidates, validation, strict=True):
+        for cell, accuracies in zip(candidate.trials, by_seed, strict=True):
             if accuracies:
-                cell.mark_trained(list(accuracies))
-                Run(cell.folder).config_path.touch()
-                Run(cell.folder).checkpoint("best").touch()
-    assert winner(candidates) == candidates[chosen]
+                pretend_trained(cell, accuracies)
+    assert search.choice().winner == search.candidates[chosen]
 
 
-def test_each_point_of_the_grid_has_its_own_contest(data):
-    spec = read_spec(write_sweep("s.toml", data, "[grid]\nouter = ['msgd', 'engm']\n[search]\nalpha = [1, 2]"))
-    contests = expand(spec, Path("out"), {}).contests
-    assert [[cells[0].training.alpha for cells in contest] for contest in contests] == [[None], [1, 2]]
+def test_a_row_searches_only_what_it_reads_in_ranges_of_its_own(data):
+    tables = "[grid]\nouter = ['msgd', 'engm']\n[search]\nlr = [1, 2]\nalpha = [3, 4]\n[search.rows.ENGM]\nlr = [5]"
+    searches = grid_of(write_sweep("s.toml", data, tables)).searches
+    assert [[candidate.values for candidate in search.candidates] for search in searches] == [
+        [{"lr": 1}, {"lr": 2}],
+        [{"lr": 5, "alpha": 3}, {"lr": 5, "alpha": 4}],
+    ]
+
+
+@pytest.mark.parametrize(("budget", "trials", "warned"), [("", [2, 4], True), ("trials = 2", [2, 2], False)])
+def test_unequal_budgets_are_named_and_one_key_evens_them(budget, trials, warned, data):
+    tables = f"[grid]\nouter = ['msgd', 'engm']\n[search]\nseed = 9\nlr = [1, 2]\nalpha = [3, 4]\n{budget}"
+    sweep, notes = write_sweep("s.toml", "absent.npz", tables), Notes()
+    run_sweep(sweep, dry_run=True, progress=notes)
+    assert [len(search.candidates) for search in grid_of(sweep).searches] == trials
+    assert ("put trials = 2 under [search]" in notes.text) == warned
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_budget_tries_every_value_varies_the_settings_apart_and_a_larger_one_reuses_its_trials(axes):
+    points = [dict(enumerate(values)) for values in product([0.1, 0.4, 0.2, 1, 0.05], repeat=axes)]
+    five = [points[index] for index in spread(points, 5)]
+    assert all(len({point[axis] for point in five}) == 5 for axis in range(axes))
+    ranks = [rankdata([point[axis] for point in five]) for axis in range(axes)]
+    assert all(abs(correlation(one, other)) < 0.75 for one, other in combinations(ranks, 2))
+    assert points[spread(points, 1)[0]] == dict.fromkeys(range(axes), 0.2)
+    assert all(set(spread(points, count)) <= set(spread(points, count + 1)) for count in range(1, 9))

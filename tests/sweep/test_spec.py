@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from bench.errors import UsageError
-from bench.sweep.grid import MOST_CELLS
+from bench.sweep.plan import MOST_CELLS
 from bench.sweep.running import run_sweep
 
 from .helpers import cells_of
@@ -77,6 +77,17 @@ def test_other_spellings_give_the_same_cells(content):
         ("[grid]\nlr = []", "empty list"),
         ("[grid]\ndevice = ['cpu', 'cuda']", "belongs under [train]"),
         ("[search]\nseed = [0, 1]", "luckiest seed"),
+        ("[grid]\nseed = [0, 1]\n[search]\nseed = 1\nlr = [1, 2]", "seed 1 is both tuned on and reported"),
+        ("[search]\nlr = [1, 2]\n[search.recipe]\nepochs = 1", "needs a seed to tune on"),
+        ("[search]\nseed = 9\nepochs = [1, 2]\n[search.recipe]\nepochs = 1", "both [search] and [search.recipe]"),
+        ("[search]\nseed = 9\nalpha = [1, 2]\nrecipe.outer = 'msgd'\n[grid]\nouter = 'engm'", "no difference"),
+        ("[search]\nseed = 9", "no values to choose among"),
+        ("[search]\ntrials = 0\nlr = [1, 2]", "trials under [search] cannot be 0"),
+        ("[search]\ntrails = 3", "Did you mean trials?"),
+        ("[search.rows.engn]\nlr = [1, 2]", "describes none of its rows: at + msgd"),
+        ("[search]\nattack.steps = [1, 2]", "List it under [grid]"),
+        ("baseline = 'trades'\n[train]", "describes none of its rows"),
+        ("[train]\nbaseline = 'at'", "above the first heading"),
         ("[grid]\nlr = [1]\n[search]\nlr = [2]", "both [grid] and [search]"),
         ("[train]\n[eval]\nsave-adversarial = 'a.npz'", "the same save_adversarial file"),
         ("[train]\nbatch-size = 2\nbatch_size = 4", "given twice"),

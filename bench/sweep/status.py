@@ -1,0 +1,153 @@
+"""How far a sweep or a run is, from its files alone."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from bench.errors import UsageError
+from bench.runs import Run
+from bench.sweep.activity import read_status
+from bench.sweep.cells import TRIALS
+from bench.sweep.results import SUPERSEDED, stored_results
+
+FORMAT = 1
+_WORKING, _UNFINISHED = ("training", "evaluating"), ("training", "evaluating", "waiting", "stopped")
+Entry = dict[str, Any]  # what a sweep planned for one cell
+
+
+@dataclass(frozen=True)
+class CellStatus:
+    name: str
+    state: str  # waiting, training, evaluating, stopped, trained, finished, diverged or failed
+    epoch: int  # the last that has ended
+    epochs: int
+    validation: float | None = None  # PGD-10 accuracy after that epoch, in percent
+    best_validation: float | None = None
+    robust: float | None = None  # best known, on the test data
+    seconds_left: float | None = None
+    task: str | None = None  # the attack that is running
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    folder: Path
+    running: bool
+    cells: list[CellStatus]
+    seconds_left: float | None  # on the clock, with the workers side by side
+    counts_evaluation: bool  # false while no evaluation has ended, to tell how long one takes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "bench-status", "format": FORMAT} | asdict(self) | {"folder": str(self.folder)}
+
+
+def status(folder: Path | str) -> Status:
+    """Of a sweep's folder, a run's, or one that holds runs."""
+    folder = Path(folder).expanduser()
+    plan, locked = read_status(folder), _is_locked(folder)
+    if "cells" in plan:
+        views = [_View(folder / entry["name"], entry, locked) for entry in plan["cells"]]
+    elif Run(folder).config_path.exists():
+        views = [_View(folder, _entry(folder, folder.resolve().name), _is_locked(folder.resolve().parent))]
+    else:
+        runs = [path.parent for home in (folder / TRIALS, folder) for path in sorted(home.glob("*/config.json"))]
+        views = [_View(run, _entry(run, run.relative_to(folder).as_posix()), locked) for run in runs]
+    if not views and not locked:
+        problem = "holds no sweep and no run" if folder.is_dir() else "is not a folder"
+        raise UsageError(f"{folder} {problem}. Give the --out of bench sweep or bench train.")
+
+    paces: dict[str, list[float]] = {}
+    for view in views:
+        if view.epoch_seconds:
+            paces.setdefault(view.entry["kind"], []).append(view.epoch_seconds / view.entry["cost"])
+    evaluations = [view.seen["evaluation_seconds"] for view in views if "evaluation_seconds" in view.seen]
+    evaluation = fmean(evaluations) if evaluations else None
+    cells = [replace(v.cell, seconds_left=v.seconds_left(paces.get(v.entry["kind"]), evaluation)) for v in views]
+    left = [cell.seconds_left for cell in cells if cell.state in _UNFINISHED]
+    known = [seconds for seconds in left if seconds is not None]
+    working = sum(cell.state in _WORKING for cell in cells)
+    side_by_side = max([*known, sum(known) / max(working, plan.get("workers", 1))])
+    to_evaluate = any(view.entry["evaluates"] and view.cell.state in _UNFINISHED for view in views)
+    total = round(side_by_side, 1) if len(known) == len(left) else None
+    return Status(folder, locked or working > 0, cells, total, evaluation is not None or not to_evaluate)
+
+
+def _entry(folder: Path, name: str) -> Entry:
+    epochs = Run(folder).config()["settings"]["epochs"]
+    return {"name": name, "epochs": epochs, "evaluates": False, "kind": name, "cost": 1}
+
+
+class _View:
+    def __init__(self, folder: Path, entry: Entry, in_running_sweep: bool) -> None:
+        self.folder, self.entry, self.seen, self.history = folder, entry, read_status(folder), Run(folder).history()
+        epochs, state = entry["epochs"], self._state(in_running_sweep)
+        scores = [epoch["val_robust"] for epoch in self.history]
+        self.cell = CellStatus(
+            entry["name"],
+            state,
+            epochs if state in ("trained", "finished") else len(self.history),
+            epochs,
+            scores[-1] if scores else entry.get("validation"),
+            max((epoch["val_robust"] for epoch in self.history if epoch["eligible"]), default=entry.get("validation")),
+            self._robust() if state == "finished" else None,
+            task=self.seen.get("task") if state == "evaluating" else None,
+            error=entry.get("error") or self.seen.get("error") if state in ("failed", "diverged") else None,
+        )
+
+    def _state(self, in_running_sweep: bool) -> str:
+        if planned := self.entry.get("state"):
+            return str(planned)
+        seen, trained = self.seen.get("state"), len(self.history) >= self.entry["epochs"]
+        if _is_locked(self.folder):
+            return "evaluating" if trained and seen != "training" else "training"
+        if seen and (in_running_sweep or seen not in _WORKING):
+            return str(seen)
+        if trained and not self.entry["evaluates"]:
+            return "finished" if self._robust() is not None else "trained"
+        return "waiting" if in_running_sweep or not Run(self.folder).config_path.exists() else "stopped"
+
+    def _robust(self) -> float | None:
+        if accuracy := self.entry.get("accuracy") or self.seen.get("accuracy"):
+            return float(accuracy["best_known"])
+        results = [(p.stat().st_mtime, r) for p, r in stored_results(self.folder) if not p.name.endswith(SUPERSEDED)]
+        return max(results, key=lambda pair: pair[0])[1]["accuracy"]["best_known"] if results else None
+
+    @property
+    def epoch_seconds(self) -> float | None:
+        if self.history:
+            return fmean(epoch["seconds"] for epoch in self.history)
+        whole = self.seen.get("task_seconds") if self.cell.state == "training" else None
+        return whole and whole / self.entry["epochs"]
+
+    def seconds_left(self, paces: list[float] | None, evaluation: float | None) -> float | None:
+        """By its own pace, or by that of the cells with its data and network."""
+        cell, task_left = self.cell, self.seen.get("task_seconds_left")
+        if cell.state not in _UNFINISHED:
+            return None
+        if cell.state == "evaluating":
+            usual = evaluation and max(0, evaluation - (time.time() - self.seen.get("since", 0)))
+            return round(max(usual or 0, task_left or 0), 1) if usual or task_left else usual
+        each = self.epoch_seconds or (fmean(paces) * self.entry["cost"] if paces else None)
+        if cell.state == "training" and task_left is not None:
+            training = task_left
+        elif each is None:
+            return None
+        else:
+            training = each * (cell.epochs - cell.epoch)
+        return round(float(training + (evaluation or 0) * self.entry["evaluates"]), 1)
+
+
+def _is_locked(folder: Path) -> bool:
+    if not (folder / ".lock").exists():
+        return False
+    try:
+        with FileLock(folder / ".lock", blocking=False):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # someone else's folder
+        return False
