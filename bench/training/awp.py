@@ -10,10 +10,15 @@ from bench.hardware.cluster import Cluster
 
 
 @contextmanager
-def perturbed_weights(model: nn.Module, losses: Callable[[], Tensor], gamma: float, cluster: Cluster) -> Iterator[None]:
-    """Move each weight tensor uphill by `gamma` of its own length, for the duration."""
+def perturbed_weights(
+    model: nn.Module, losses: Callable[[], Tensor], gamma: float, cluster: Cluster
+) -> Iterator[Tensor | None]:
+    """Move each weight tensor uphill by `gamma` of its own length, for the duration.
+
+    Yields how far that raises the summed loss, to first order.
+    """
     if not gamma:
-        yield
+        yield None
         return
     weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
     statistics = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -26,7 +31,7 @@ def perturbed_weights(model: nn.Module, losses: Callable[[], Tensor], gamma: flo
         shifts = torch._foreach_mul(gradients, torch.where(slopes == 0, 0, gamma * lengths / slopes).unbind())
         torch._foreach_add_(weights, shifts)
     try:
-        yield
+        yield gamma * (lengths * slopes).sum() / cluster.size
     finally:
         with torch.no_grad():
             # Subtracted, because restoring a saved copy would undo the optimiser's step.

@@ -30,6 +30,7 @@ from bench.settings import flag, radius_warning
 from bench.training import collapse
 from bench.training.averaging import Average
 from bench.training.curricula import Part
+from bench.training.effects import idle_parts
 from bench.training.feed import Feed
 from bench.training.folder import best_epoch, claim, publish, run_config
 from bench.training.inner import inner_attack
@@ -134,6 +135,9 @@ class _Training:
         with self.progress.task("train", settings.epochs * self.updates, len(history) * self.updates) as advance:
             for epoch in range(len(history) + 1, settings.epochs + 1):
                 history.append(self._sound_epoch(epoch, collapse.steps_in_use(history), advance))
+                # A run that an older release began has no record of its first epochs' effects.
+                for sentence in idle_parts(settings, history) if epoch == settings.epochs and "code" in config else []:
+                    self._note(sentence)
                 self._record(config)
                 # The state goes first: a run killed after it rewrites the other files when it resumes.
                 self.cluster.by_leader(partial(save_state, run.state_path, self.parts, history))
@@ -193,6 +197,7 @@ class _Training:
                 self.average.follow(update)
             advance(1)
         entry = {"epoch": epoch, "lr": stepper.rate(first)} | tally.summary() | stepper.outer.summary()
+        entry |= stepper.effects.summary(self.cluster.sum(stepper.effects.sums))
         entry["eligible"] = int(not stepper.curriculum.simplifies(first) or epoch == self.settings.epochs)
         if stepper.takes_context:
             stepper.contexts.end_epoch()

@@ -225,4 +225,5 @@ def _completed(given: TrainSettings) -> TrainSettings:
     eps, step = radius_and_step(given.norm, given.eps, given.step)
     filled |= {name: getattr(given, name) or None for name in ("ema", "label_smoothing")}
     filled |= {"eps": eps, "step": step, "inner": given.inner if eps and row.attack else "pgd"}
-    return replace(given, **filled | dict.fromkeys(unread))
+    filled |= dict.fromkeys(unread)
+    return replace(given, **filled)

@@ -18,6 +18,7 @@ from bench.progress import SILENT, Progress
 from bench.training.awp import perturbed_weights
 from bench.training.contexts import Contexts
 from bench.training.curricula import CURRICULA
+from bench.training.effects import Effects
 from bench.training.inner import Inner, inner_attack
 from bench.training.methods import method_row
 from bench.training.objectives import Objective
@@ -68,7 +69,7 @@ class Stepper:
         self.takes_context = any(piece.takes_context for piece in self.own_pieces)
         examples = examples or settings.batch_size * updates_per_epoch
         self.contexts = Contexts(settings, examples, classes, updates_per_epoch, cluster, x.device)
-        self.threat = self.contexts.threat
+        self.threat, self.effects = self.contexts.threat, Effects(settings.norm, x.device)
         self.inner = None if self._own_attack else inner_attack(settings)
 
         rows = -(-settings.batch_size // cluster.size)
@@ -126,7 +127,7 @@ class Stepper:
         shared: dict[str, Any] = {"lr": rate, "weight_decay": settings.weight_decay, "fused": self.replays or None}
         if settings.optimizer == "sgd":
             return torch.optim.SGD(self._parameters, momentum=settings.momentum, **shared)
-        adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer]
+        adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
         return adam(self._parameters, betas=(settings.momentum, 0.999), capturable=self.replays, **shared)
 
     def rate(self, update: int) -> float:
@@ -142,7 +143,8 @@ class Stepper:
         x, y, start = map(self.cluster.shard, (x, y, start))
         if self.curriculum.simplifies(update):
             with eval_mode(self.model):
-                x = self.curriculum.simplify(x, y, update, batch_size)
+                x, original = self.curriculum.simplify(x, y, update, batch_size), x
+            self.effects.simplified(original, x)
 
         group = self.optimizer.param_groups[0]
         group["lr"] = group["lr"].fill_(self.rate(update)) if torch.is_tensor(group["lr"]) else self.rate(update)
@@ -159,7 +161,7 @@ class Stepper:
             if isinstance(module, nn.Module):
                 yield from (*module.parameters(), *module.buffers())
         yield from (value for entry in self.optimizer.state.values() for value in entry.values() if value is not None)
-        yield from self.outer.state()
+        yield from (*self.outer.state(), self.effects.sums)
 
     def _attacked(self, x: Tensor, y: Tensor, start: Tensor, inner: Inner | None) -> Tensor:
         with eval_mode(self.model):
@@ -176,10 +178,12 @@ class Stepper:
         x, x_adv = x.detach(), x_adv.detach()
         losses = partial(self.objective.losses, self.model, x, x_adv, y, partial(self.contexts.of, "loss"))
         self.optimizer.zero_grad()
-        with perturbed_weights(self.model, losses, gamma, self.cluster):
+        with perturbed_weights(self.model, losses, gamma, self.cluster) as rise:
             weighted = self.outer.backward(losses, (x, x_adv), refit, batch_size)
             gradient_norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
             self.optimizer.step()
+        if rise is not None:
+            self.effects.perturbed(rise, weighted.losses)
         self.refresh()
         return Observed(weighted.losses.detach(), weighted.weights, weighted.norms, gradient_norm)
 

@@ -1,0 +1,49 @@
+"""How much Friendly Training and AWP really do, so that a run in which one does nothing can say so."""
+
+import torch
+from torch import Tensor
+
+from bench.norms import NORMS
+from bench.runs import History
+from bench.training.methods import method_row
+from bench.training.settings import TrainSettings
+
+_LEAST_SHARE_OF_RADIUS, _LEAST_SHARE_OF_LOSS = 0.01, 0.001
+
+
+class Effects:
+    """Sums on the device, so that nothing waits for them."""
+
+    def __init__(self, norm: str, device: torch.device) -> None:
+        self._norm = NORMS[norm]
+        self.sums = torch.zeros(2, 2, device=device)  # distance and examples; rise and loss
+
+    def simplified(self, x: Tensor, simple: Tensor) -> None:
+        self.sums[0, 0] += self._norm.size(simple.detach() - x).sum()
+        self.sums[0, 1] += len(x)
+
+    def perturbed(self, rise: Tensor, losses: Tensor) -> None:
+        self.sums[1] += torch.stack([rise, losses.detach().abs().sum()])
+
+    def summary(self, sums: Tensor) -> dict[str, float]:
+        """For the history of the epoch just ended, given all processes' `sums`."""
+        pairs = zip(("simplified_by", "awp_rise"), sums.tolist(), strict=True)
+        self.sums.zero_()
+        return {name: total / count for name, (total, count) in pairs if count}
+
+
+def idle_parts(settings: TrainSettings, history: History) -> list[str]:
+    """A sentence for each that had no measurable effect in a finished run."""
+    moved, rise = (max(entry.get(key, 0) for entry in history) for key in ("simplified_by", "awp_rise"))
+    radius, curriculum = settings.eps or NORMS[settings.norm].eps, method_row(settings.method).curriculum
+    sentences = []
+    if curriculum != "none" and moved < _LEAST_SHARE_OF_RADIUS * radius:
+        sentences.append(
+            f"Friendly Training had no measurable effect: it moved an input by {moved:.2g} on average, beside a radius "
+            f"of {radius:.2g}. Raise --{curriculum}-rate or --ft-ratio."
+        )
+    if settings.awp_gamma and rise < _LEAST_SHARE_OF_LOSS:
+        sentences.append(
+            f"AWP had no measurable effect: it raised the loss by {rise:.2%}. Raise --awp-gamma, or lower --awp-warmup."
+        )
+    return sentences
