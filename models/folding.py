@@ -2,11 +2,21 @@
 
 import copy
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
+from bench.errors import ModelError
+
+from .outputs import ModelFailure, failure
+from .python_state import generators_state, hooks_state, python_state
+
+_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_T = TypeVar("_T")
 _WEIGHTED = (nn.Conv2d, nn.Linear)
 _FOLDS_INTO: dict[type, type] = {nn.BatchNorm2d: nn.Conv2d, nn.BatchNorm1d: nn.Linear}
 
@@ -27,7 +37,9 @@ class _FullPrecision(nn.Module):
 class FoldedCopy(nn.Module):
     """Computes what `model` does in eval mode. `refresh` follows the model's weights in place, so it compiles once.
 
-    With `fold` false the model is copied as it is, which needs no tracing.
+    With `fold` false the model is copied as it is, which needs no tracing. A copy freezes the model's Python state,
+    and a trace its random draws too. So a model whose own call changes either is refused, and once anything else
+    changes the state, `refresh` hands all later calls to the model itself.
     """
 
     def __init__(
@@ -36,11 +48,13 @@ class FoldedCopy(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.channels_last = channels_last
-        network = copy.deepcopy(model).eval().requires_grad_(False)
-        network.zero_grad()
+        self.name = getattr(model, "name", type(model).__name__)
+        network = copy.deepcopy(model).eval()
+        for parameter in network.parameters():
+            parameter.requires_grad_(False).grad = None
         folds: dict[str, str] = {}
         if fold:
-            network = fx.symbolic_trace(network)
+            network = _traced(network)
             folds = _remove_batch_norms(network)
         if channels_last:
             network.to(memory_format=torch.channels_last)
@@ -51,31 +65,105 @@ class FoldedCopy(nn.Module):
                 layer.to(dtype)
 
         self._folds = [(layers[a], model.get_submodule(a), model.get_submodule(b)) for a, b in folds.items()]
-        originals = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        # Looked up at each refresh, since a layer may replace its buffer.
+        originals = {
+            f"{path}.{name}".lstrip("."): (tensors, name)
+            for path, layer in model.named_modules(remove_duplicate=False)
+            for tensors in (layer._parameters, layer._buffers)
+            for name, _ in tensors.items()
+        }
         self._copies = [
-            (tensor, originals[name])
+            (tensor, *originals[name])
             for name, tensor in [*network.named_parameters(), *network.named_buffers()]
-            if name in originals and name.rpartition(".")[0] not in folds and tensor.is_floating_point()
+            if name in originals and name.rpartition(".")[0] not in folds and not name.endswith("num_batches_tracked")
         ]
         if head and dtype != torch.float32:
             network.set_submodule(head, _FullPrecision(layers[head]))
         self.network = network
+        self.levers: tuple[str, ...] = (_PRECISIONS[dtype], *(["folded"] if folds else []))
+        self._original, self._state = (model,), python_state(model)  # in a tuple, or it would become a submodule
+        self._stale, self._tried = False, False
         self.refresh()
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for target, source in self._copies:
+        if self._stale:
+            return
+        copies = [(target, tensors[name]) for target, tensors, name in self._copies]
+        if python_state(*self._original) != self._state or any(a.shape != b.shape for a, b in copies):
+            self._stale, self.levers = True, (_PRECISIONS[torch.float32],)
+            return
+        for target, source in copies:
             target.copy_(source)
         for layer, *originals in self._folds:
             _fold(layer, *originals)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._stale:
+            return torch.compiler.disable(self._original[0].__call__)(x.clone(memory_format=torch.contiguous_format))  # type: ignore[no-any-return]
+        if not self._tried:
+            return self._first_call(x)
+        try:
+            return self._logits(x)
+        except ModelFailure:
+            raise
+        except Exception as error:
+            raise failure(error, self.name, x) from error
+
+    def _first_call(self, x: Tensor) -> Tensor:
+        buffers = [buffer.clone() for buffer in self.network.buffers()]
+        logits = _without_effects(self.network, lambda: self._logits(x))
+        if not all(map(torch.equal, buffers, self.network.buffers())):
+            raise ModelError("The model changes its buffers in eval mode.")
+        self._tried = True
+        return logits
+
+    def _logits(self, x: Tensor) -> Tensor:
+        # Not the graph's own __call__, which prints a traceback when it fails.
         if self.dtype == torch.float32:
-            logits: Tensor = self.network(x)
+            logits: Tensor = nn.Module.__call__(self.network, x)
         else:
             with torch.autocast(x.device.type, self.dtype, cache_enabled=False):
-                logits = self.network(x).float()
+                logits = nn.Module.__call__(self.network, x).float()
         return logits
+
+
+def _without_effects(network: nn.Module, call: Callable[[], _T]) -> _T:
+    before = python_state(network), hooks_state(network)
+    outcome = call()
+    if (python_state(network), hooks_state(network)) != before:
+        raise ModelError("The model changes its Python state when it runs.")
+    return outcome
+
+
+class _NothingFrozen(TorchFunctionMode):
+    """Refuses what a trace would compute once and keep: anything that follows from a weight or a buffer."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self._changing = {id(tensor) for tensor in [*network.parameters(), *network.buffers()]}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if not isinstance(output, fx.Proxy) and any(id(part) in self._changing for part in tree_leaves((args, kwargs))):
+            describes = getattr(func, "__name__", "") in ("__get__", "__hash__", "__len__", "size", "dim", "numel")
+            if isinstance(output, Tensor) or not describes:
+                raise ModelError("The model reads a weight in a way that a trace cannot follow.")
+        return output
+
+
+def _traced(network: nn.Module) -> fx.GraphModule:
+    tracer, generators = fx.Tracer(), generators_state()
+    tracer.proxy_buffer_attributes = True
+
+    def trace() -> fx.Graph:
+        with _NothingFrozen(network):
+            return tracer.trace(network)
+
+    graph = _without_effects(network, trace)
+    if generators_state() != generators:
+        raise ModelError("The model draws random numbers that a trace would keep.")
+    return fx.GraphModule(network, graph)
 
 
 def _remove_batch_norms(network: fx.GraphModule) -> dict[str, str]:

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from bench.errors import ModelError
+from bench.errors import BenchError, ModelError
 from bench.wording import did_you_mean, dimensions
+
+from .outputs import as_rows, failure, tensors_in
+
+fx.wrap("as_rows")  # it looks at shapes, which a trace cannot
 
 
 @dataclass(frozen=True)
@@ -75,15 +80,28 @@ def parse_normalization(text: str) -> Normalization:
     return Normalization(mean * len(std) if len(mean) == 1 else mean, std * len(mean) if len(std) == 1 else std)
 
 
+@dataclass(frozen=True)
+class Calling:
+    """How to get logits from a network, as probing it has shown."""
+
+    name: str = ""  # for messages
+    place: str | None = None  # of the logits among its outputs; None for the first
+    place_in_training: str | None = None
+    sigmoid: bool = False  # its one output is a probability
+    needs_gradients: bool = False  # it differentiates inside its forward pass
+    needs_two: bool = False  # it fails on a batch of one
+
+
 class Normalized(nn.Module):
-    """A network that takes pixels in [0, 1]."""
+    """A network that takes pixels in [0, 1] and gives one row of logits for each example."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, normalization: Normalization) -> None:
+    def __init__(self, network: nn.Module, normalization: Normalization, calling: Calling | None = None) -> None:
         super().__init__()
-        self.network, self.normalization = network, normalization
+        self.network, self.normalization, self.calling = network, normalization, calling or Calling()
+        self.name = self.calling.name or type(network).__name__
         self.training = network.training
         self.shifts = normalization != NONE
         if self.shifts:
@@ -93,5 +111,29 @@ class Normalized(nn.Module):
             self.register_buffer("std", torch.tensor(normalization.std, device=device).view(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.network((x - self.mean) / self.std if self.shifts else x)
-        return logits
+        if self.calling.needs_two and x.shape[0] == 1:
+            return self.forward(torch.cat([x, x]))[:1]
+        try:
+            output = self.output((x - self.mean) / self.std if self.shifts else x)
+            return as_rows(output if isinstance(output, Tensor) else self._logits_in(output), x, self.calling.sigmoid)
+        except BenchError:
+            raise
+        except Exception as error:
+            if isinstance(x, fx.Proxy):
+                raise
+            raise failure(error, self.name, x) from error
+
+    def output(self, x: Tensor) -> Any:
+        """Whatever the network returns for normalised inputs."""
+        if not self.calling.needs_gradients:
+            return self.network(x)
+        wanted = torch.is_grad_enabled()
+        with torch.enable_grad():
+            found = tensors_in(self.network(x if x.requires_grad else x.clone()))
+        found = {place: tensor if wanted else tensor.detach() for place, tensor in found.items()}
+        return found.get("", found)
+
+    def _logits_in(self, output: Any) -> Tensor:
+        found = tensors_in(output)
+        place = self.calling.place_in_training if self.network.training else self.calling.place
+        return found[place] if place in found else next(iter(found.values()))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from bench.errors import ModelError
-from bench.wording import cause, dimensions
+from bench.wording import dimensions
 
 from .normalization import NAMED, NONE, Normalization, Normalized
+from .outputs import ModelFailure
 
 _BY_CHANNELS = {3: ("cifar10", "cifar10-narrow", "cifar100", "imagenet", "half"), 1: ("mnist", "half")}
 _BATCH, _ROUND = 50, 100
@@ -66,8 +67,8 @@ def _logits(network: nn.Module, candidate: Normalization, x: Tensor) -> Tensor:
         with torch.no_grad(), torch.random.fork_rng([x.device] if x.is_cuda else []):
             model.to(x.device).eval()
             return torch.cat([model(batch).float().cpu() for batch in x.split(_BATCH)])
-    except (RuntimeError, AssertionError, AttributeError) as error:
-        raise ModelError(f"The model gives no logits for {dimensions(x.shape[1:])} images ({cause(error)}).") from error
+    except ModelFailure as error:
+        raise ModelError(str(error)) from error
     finally:
         for module, training in modes:
             module.training = training

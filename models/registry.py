@@ -14,6 +14,7 @@ from bench.wording import cause, did_you_mean, dimensions
 from . import small_networks
 from .resnets import PreActResNet18, ResNet, WideResNet
 from .timm_models import fresh_timm_network
+from .torchvision_models import fresh_torchvision_network
 from .user_code import load_callable, project_of
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
@@ -27,19 +28,21 @@ _SMALL = {
 
 
 def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """`shape` is one input's: (C, H, W) or (features,)."""
+    """`shape` is one input's: (C, H, W), or any other for fc-a, fc-b and the user's own."""
     if is_user_code(arch):
         return build_user_network(arch, classes)
     name = arch.strip().lower()
     build = _builder(name)
     if len(shape) != 3 and not name.startswith("fc-"):
-        raise ModelError(f"{name} needs images, but each input is {dimensions(shape)} values. Use fc-a or fc-b.")
+        raise ModelError(
+            f"{name} needs images, but each input is {dimensions(shape)} values. Use fc-a, fc-b or your own."
+        )
     return build(tuple(shape), classes)
 
 
 def is_user_code(arch: str) -> bool:
     name = arch.strip().lower()
-    return not name.startswith("timm:") and (":" in name or name.endswith(".py"))
+    return not name.startswith(("timm:", "torchvision:")) and (":" in name or name.endswith(".py"))
 
 
 def build_user_network(spec: str, classes: int) -> nn.Module:
@@ -70,6 +73,8 @@ def _call_with_classes(factory: Callable[..., Any], classes: int) -> Any:
 def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
     if name.startswith("timm:"):
         return lambda shape, classes: fresh_timm_network(name.removeprefix("timm:"), shape, classes)
+    if name.startswith("torchvision:"):
+        return lambda shape, classes: fresh_torchvision_network(name.removeprefix("torchvision:"), shape, classes)
     if name in _SMALL:
         return _SMALL[name]
     base = name.removesuffix("-silu")
@@ -88,5 +93,6 @@ def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
     wide = f"wrn-{depth_and_width[1]}-{depth_and_width[2]}" if depth_and_width else "wrn-28-10"
     residual = ["preact-resnet18", *RESNET_BLOCKS, wide]
     hint = did_you_mean(name, [*residual, *(f"{other}-silu" for other in residual), *_SMALL])
-    known = ", ".join(["preact-resnet18", *RESNET_BLOCKS, "wrn-D-K", *_SMALL, "timm:NAME", "FILE.py:callable"])
+    others = ["timm:NAME", "torchvision:NAME", "FILE.py:callable"]
+    known = ", ".join(["preact-resnet18", *RESNET_BLOCKS, "wrn-D-K", *_SMALL, *others])
     raise ModelError(f"Unknown architecture '{name}'.{hint} The choices are {known} and module:callable.")

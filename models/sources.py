@@ -1,5 +1,6 @@
 """Opening a model: a checkpoint file, `timm:NAME` or `robustbench:NAME`."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -9,15 +10,18 @@ from torch import nn
 from bench.errors import ModelError
 from bench.wording import dimensions, listing
 
+from .bystanders import network_parts, own_part
 from .checkpoint import Card
 from .containers import Weights, find_weights
 from .model_source import ImageFormat, ModelSource
 from .normalization import NONE, Normalization
+from .places import places_now
 from .recognition import assumptions, recognise
 from .registry import build_network, build_user_network, is_user_code
 from .state_dicts import load_weights, split_normalization, statistics_keys, stored_classes, without_attacker
 from .timm_models import pretrained_timm_network
-from .weight_files import read_file
+from .user_code import classes_digest, code_digest
+from .weight_files import program_kind, read_file
 from .zoo import open_zoo_model
 
 __all__ = ["ImageFormat", "ModelSource", "open_model"]
@@ -34,6 +38,8 @@ def open_model(
 ) -> ModelSource:
     """`norm` and `dataset` only tell apart names that the RobustBench zoo lists more than once."""
     hub, colon, name = source.partition(":")
+    if colon and hub.lower() == "torchvision":
+        raise ModelError(f"{source} is an architecture. Give a file of its weights, and --arch {source}.")
     if not colon or hub.lower() not in ("timm", "robustbench"):
         return _open_file(Path(source).expanduser(), arch, key, trust_pickle)
     if arch or key:
@@ -56,7 +62,7 @@ def _open_timm(name: str) -> ModelSource:
 
 
 def _open_file(path: Path, arch: str | None, key: str | None, trust_pickle: bool) -> ModelSource:
-    content, card = read_file(path, trust_pickle)
+    content, card = read_file(path, trust_pickle, arch if arch and is_user_code(arch) else None)
     if card and key is None:
         return _open_ours(path, content, card, arch)
     found, notices = find_weights(content, key, str(path))
@@ -65,19 +71,42 @@ def _open_file(path: Path, arch: str | None, key: str | None, trust_pickle: bool
     if arch:
         return _open_weights(path, found.state_dict(), arch, notices)
     whole = found.module if isinstance(found, nn.DataParallel) else found
-    return ModelSource(_folder_name(path.stem), lambda shape, classes: (whole, type(whole).__name__), notices=notices)
+    if program_kind(path):
+        code: str | None = hashlib.sha256(path.read_bytes()).hexdigest()
+    else:
+        code = classes_digest(map(type, whole.modules()))
+    name = type(whole).__name__
+    return ModelSource(_folder_name(path.stem), lambda shape, classes: (whole, name), notices=notices, code_sha256=code)
 
 
 def _open_ours(path: Path, weights: Weights, card: Card, arch: str | None) -> ModelSource:
+    trained_code = (card.training.get("code") or {}).get("arch")
+    chosen = arch or _code_now(card.arch, trained_code, path)
+    code, notices = code_digest(chosen), []
+    if not arch and is_user_code(chosen):
+        notices.append(f"{path.name} names its own code: running {chosen} (--arch overrides it).")
+    if code and trained_code not in (None, code):
+        notices.append(f"Warning: the code of {chosen} is not what {path.name} was trained with.")
+
     def load(shape: tuple[int, ...], classes: int) -> tuple[nn.Module, str]:
         if math.prod(shape) != math.prod(card.shape):
             trained, given = dimensions(card.shape), dimensions(shape)
             raise ModelError(f"{path} was trained on inputs of {trained}, but the data's are {given}.")
-        return _filled(arch or card.arch, card.shape, card.classes, weights, path)
+        # Under the stored name, so that results from before and after a move are of one model.
+        return _filled(chosen, card.shape, card.classes, weights, path, notices), arch or card.arch
 
-    runs_code = not arch and is_user_code(card.arch)
-    notices = [f"{path.name} names its own code: running {card.arch} (--arch overrides it)."] if runs_code else []
-    return ModelSource(_folder_name(path.stem), load, card, card.normalization, notices=notices)
+    return ModelSource(_folder_name(path.stem), load, card, card.normalization, notices=notices, code_sha256=code)
+
+
+def _code_now(arch: str, digest: str | None, checkpoint: Path) -> str:
+    """The stored FILE.py:callable, wherever its project lies now; of several copies, the one that was trained."""
+    file, _, name = arch.rpartition(":")
+    if not file.lower().endswith(".py"):
+        return arch
+    specs = [f"{place}:{name}" for place in places_now(Path(file), checkpoint)]
+    if not specs:
+        raise ModelError(f"{checkpoint} was trained with {file}, which is gone. Say where with --arch FILE.py:{name}.")
+    return next((spec for spec in specs if code_digest(spec) == digest), specs[0])
 
 
 def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[str]) -> ModelSource:
@@ -87,7 +116,7 @@ def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[s
         normalization, weights = NONE, without_attacker(stored)
     elif normalization:
         notices.append(f"Using the normalisation stored in the file: {normalization}.")
-    chosen = arch or recognise(weights)
+    chosen = arch or next(filter(None, map(recognise, [weights, *network_parts(weights).values()])), None)
     if chosen is None:
         raise ModelError(
             f"Cannot tell the architecture of {path} from its keys ({listing(list(weights), 3)}). "
@@ -97,9 +126,10 @@ def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[s
         notices.append(assumptions(chosen))
     return ModelSource(
         _folder_name(path.stem),
-        lambda shape, classes: _filled(chosen, shape, classes, weights, path),
+        lambda shape, classes: (_filled(chosen, shape, classes, weights, path, notices), chosen),
         normalization=normalization,
         notices=notices,
+        code_sha256=code_digest(chosen),
     )
 
 
@@ -109,8 +139,12 @@ def _normalizes_itself(arch: str) -> bool:
     return bool(statistics_keys(state))
 
 
-def _filled(arch: str, shape: tuple[int, ...], classes: int, weights: Weights, path: Path) -> tuple[nn.Module, str]:
+def _filled(
+    arch: str, shape: tuple[int, ...], classes: int, weights: Weights, path: Path, notices: list[str]
+) -> nn.Module:
     network = build_network(arch, shape, classes)
+    weights, notice = own_part(network.state_dict(), weights)
+    notices += [notice] if notice and notice not in notices else []
     if (stored := stored_classes(network, weights, classes)) != classes:
         network = build_network(arch, shape, stored)
     try:
@@ -119,7 +153,7 @@ def _filled(arch: str, shape: tuple[int, ...], classes: int, weights: Weights, p
         likely = recognise(weights)
         hint = f" The keys look like {likely}." if likely and not arch.lower().startswith(likely) else ""
         raise ModelError(f"{path} does not fit {arch} on {dimensions(shape)} inputs; {error}.{hint}") from None
-    return network, arch
+    return network
 
 
 def _folder_name(text: str) -> str:

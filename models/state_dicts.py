@@ -5,6 +5,7 @@ from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from bench.errors import ModelError
 from bench.wording import dimensions, listing
@@ -64,7 +65,10 @@ def stored_classes(network: nn.Module, weights: Weights, classes: int) -> int:
     counts = {
         found.shape[0]
         for _, wanted, found in _paired(network.state_dict(), weights)
-        if wanted.shape[:1] == (classes,) and found.ndim == wanted.ndim and found.shape[0] != classes
+        if not is_lazy(wanted)
+        and wanted.shape[:1] == (classes,)
+        and found.ndim == wanted.ndim
+        and found.shape[0] != classes
     }
     return counts.pop() if len(counts) == 1 else classes
 
@@ -72,20 +76,28 @@ def stored_classes(network: nn.Module, weights: Weights, classes: int) -> int:
 def load_weights(network: nn.Module, weights: Weights) -> None:
     """Fill the network, or raise ModelError with every missing, extra and misshapen key."""
     state = network.state_dict()
-    wanted, found = bare_names(state), bare_names(weights)
-    # Old checkpoints lack BatchNorm's step counter, and TRADES's WideResNet saves a block that it never runs.
-    missing = [key for name, key in wanted.items() if name not in found and not name.endswith(".num_batches_tracked")]
-    extra = [key for name, key in found.items() if name not in wanted and not name.startswith("sub_block1.")]
+    missing, extra = _unmatched(state, weights)
     pairs = _paired(state, weights)
     misshapen = [
         f"{key} ({dimensions(theirs.shape)} in the file, {dimensions(ours.shape)} needed)"
         for key, ours, theirs in pairs
-        if ours.shape != theirs.shape
+        if not is_lazy(ours) and ours.shape != theirs.shape
     ]
     problems = {"missing": missing, "extra": extra, "wrong shape": misshapen}
     if any(problems.values()):
         raise ModelError("; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys))
-    network.load_state_dict(state | {key: theirs for key, _, theirs in pairs})
+    network.load_state_dict(state | {key: theirs for key, _, theirs in pairs})  # which gives lazy layers their shapes
+
+
+def keys_fit(state: Weights, weights: Weights) -> bool:
+    return not any(_unmatched(state, weights))
+
+
+def _unmatched(state: Weights, weights: Weights) -> tuple[list[str], list[str]]:
+    wanted, found = bare_names(state), bare_names(weights)
+    # Old checkpoints lack BatchNorm's step counter, and TRADES's WideResNet saves a block that it never runs.
+    missing = [key for name, key in wanted.items() if name not in found and not name.endswith(".num_batches_tracked")]
+    return missing, [key for name, key in found.items() if name not in wanted and not name.startswith("sub_block1.")]
 
 
 def _paired(state: Weights, weights: Weights) -> list[tuple[str, Tensor, Tensor]]:

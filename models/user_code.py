@@ -13,7 +13,7 @@ from typing import Any
 from bench.errors import ModelError
 from bench.wording import cause, did_you_mean
 
-from .local_files import imported_files, module_files, package_root, syntax_digest
+from .local_files import imported_files, is_local, module_files, package_root, syntax_digest
 from .projects import Project
 
 _EMPTY = hashlib.sha256(b"").hexdigest()
@@ -77,6 +77,13 @@ def files_digest(files: Iterable[Path]) -> str | None:
     named = [f"{helper.name} {digest}" for helper in helpers if (digest := syntax_digest(helper)) != _EMPTY]
     lines = sorted(digests) + sorted(named)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest() if len(lines) > 1 else next(iter(lines), None)
+
+
+def classes_digest(classes: Iterable[type]) -> str | None:
+    """Of the user's files that define these classes. A running script is left out: it holds settings too."""
+    methods = [(kind.__module__, vars(kind).get("forward")) for own in set(classes) for kind in own.__mro__]
+    files = {(module, method.__code__.co_filename) for module, method in methods if hasattr(method, "__code__")}
+    return files_digest({Path(file) for module, file in files if is_local(module, file) and Path(file).is_file()})
 
 
 def _file(spec: str) -> Path | None:

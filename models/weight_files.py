@@ -4,10 +4,13 @@ import argparse
 import contextlib
 import pickle
 import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,14 +22,20 @@ from bench.errors import ModelError
 from bench.wording import cause
 
 from .checkpoint import Card, read_card
+from .programs import as_module
 from .projects import Project
+from .user_code import load_callable, project_of
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
-_RESAVE = "re-save it with torch.save(model.state_dict(), FILE), or pass --trust-pickle if you trust its author"
+_WEIGHTS_ALONE = "re-save it with torch.save(model.state_dict(), FILE)"
+_RESAVE = f"{_WEIGHTS_ALONE}, or pass --trust-pickle if you trust its author"
 
 
-def read_file(path: Path, trust_pickle: bool) -> tuple[Any, Card | None]:
-    """What the file holds, on the CPU, and its card if it is one of ours. The content decides, not the extension."""
+def read_file(path: Path, trust_pickle: bool, code: str | None = None) -> tuple[Any, Card | None]:
+    """What the file holds, on the CPU, and its card if it is one of ours. The content decides, not the extension.
+
+    `code` is a FILE.py:callable whose file defines the classes that a trusted pickle names.
+    """
     check_is_checkpoint(path)
     if _is_safetensors(_head(path)):
         try:
@@ -36,15 +45,32 @@ def read_file(path: Path, trust_pickle: bool) -> tuple[Any, Card | None]:
                 )
         except safetensors.SafetensorError as error:
             raise ModelError(f"{path} is truncated or damaged ({cause(error)}).") from error
-    if _is_torchscript(path) and not trust_pickle:
-        raise ModelError(f"{path} is a TorchScript program, and loading it could run code: {_RESAVE}.")
-    # A pickled model names the classes of its repository.
-    code = Project.of([Path.cwd(), path.resolve().parent]).importing() if trust_pickle else contextlib.nullcontext()
+    if (program := program_kind(path)) and not trust_pickle:
+        raise ModelError(f"{path} is a {program} program, and loading it could run code: {_RESAVE}.")
     try:
-        with path.open("rb") as stream, plain_data_allowed(), code:
-            return torch.load(stream, map_location="cpu", weights_only=not trust_pickle), None
+        with path.open("rb") as stream, plain_data_allowed():
+            if program:
+                load = torch.export.load if program == "torch.export" else partial(torch.jit.load, map_location="cpu")
+                return as_module(load(stream)), None
+            if not trust_pickle:
+                return torch.load(stream, map_location="cpu", weights_only=True), None
+            # A pickled model names the classes of its repository.
+            with (project_of(code) if code else Project.of([Path.cwd(), path.resolve().parent])).importing():
+                return torch.load(stream, "cpu", _pickle_with_main(code), weights_only=False), None
     except Exception as error:
         raise explain_load_failure(error, str(path)) from error
+
+
+def _pickle_with_main(code: str | None) -> Any:
+    """The classes of the script that saved a model are named `__main__.Net`, and here `__main__` is another."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module == "__main__" and code and not hasattr(sys.modules[module], name):
+                return load_callable(f"{code.rpartition(':')[0]}:{name}")
+            return super().find_class(module, name)
+
+    return SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
 
 
 def check_is_checkpoint(path: Path) -> None:
@@ -84,13 +110,29 @@ def plain_data_allowed() -> Iterator[None]:
 
 def explain_load_failure(error: Exception, file: str) -> ModelError:
     text = str(error)
+    if isinstance(error, ModelError):
+        return error
     if isinstance(error, pickle.UnpicklingError) and "weights_only" in text:
         named = re.search(r"GLOBAL (\S+)", text)
         objects = f"pickled objects ({named[1]})" if named else "pickled objects"
-        return ModelError(f"{file} holds {objects}, and unpickling could run code: {_RESAVE}.")
+        script = f" {_from_script(named[1].rpartition('.')[2])}" if named and named[1].startswith("__main__.") else ""
+        return ModelError(f"{file} holds {objects}, and unpickling could run code: {_RESAVE}.{script}")
+    if isinstance(error, AttributeError) and "__main__" in text and (named := re.search(r"attribute '([\w.]+)'", text)):
+        return ModelError(f"{file} needs __main__.{named[1]}. {_from_script(named[1])} Or {_WEIGHTS_ALONE}.")
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return ModelError(
+            f"{file} needs the module {error.name}. Install its package (pip install), or run from the folder that "
+            f"holds it, or {_WEIGHTS_ALONE}."
+        )
     if isinstance(error, ImportError | AttributeError):
-        return ModelError(f"{file} needs the code that saved it ({cause(error)}): run from that code's folder.")
+        return ModelError(
+            f"{file} needs the code that saved it ({cause(error)}): run from that code's folder, or {_WEIGHTS_ALONE}."
+        )
     return ModelError(f"{file} is truncated, damaged or not from torch.save ({cause(error)}).")
+
+
+def _from_script(name: str) -> str:
+    return f"{name} was defined in the script that saved it: name that script, as in --arch SCRIPT.py:{name}."
 
 
 def _head(path: Path) -> bytes:
@@ -105,7 +147,11 @@ def _is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"  # the header's length in eight bytes, then its JSON
 
 
-def _is_torchscript(path: Path) -> bool:
+def program_kind(path: Path) -> str | None:
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
-    return False
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+        if names & {"archive_format", "serialized_exported_program.json"}:
+            return "torch.export"
+        if "constants.pkl" in names:
+            return "TorchScript"
+    return None

@@ -8,9 +8,10 @@ import os
 import pickle
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import nn
 
@@ -27,8 +28,8 @@ _CIFAR = ImageFormat((3, 32, 32), 1.0, "bilinear")
 _PREPROCESSING = {
     "Res256Crop224": ImageFormat((3, 224, 224), 0.875, "bilinear"),
     "BicubicRes256Crop224": ImageFormat((3, 224, 224), 0.875, "bicubic"),
-    "Res224": ImageFormat((3, 224, 224), 1.0, "bilinear"),
-    "Crop288": ImageFormat((3, 288, 288), 1.0, "bilinear"),
+    "Res224": ImageFormat((3, 224, 224), 1.0, "bilinear", "squash"),
+    "Crop288": ImageFormat((3, 288, 288), 1.0, "bilinear", "crop"),
 }
 
 
@@ -43,7 +44,16 @@ class _Entry(NamedTuple):
 
     @property
     def image_format(self) -> ImageFormat:
-        return _PREPROCESSING[self.preprocessing or "Res256Crop224"] if self.dataset == "imagenet" else _CIFAR
+        """As the zoo decides it: an entry that it has registered with timm follows timm's configuration."""
+        import timm
+
+        if self.dataset != "imagenet":
+            return _CIFAR
+        registered = f"{self.name}_{self.dataset}_{self.threat}".lower().replace("-", "_")
+        if timm.is_model(registered):
+            config = timm.models.get_pretrained_cfg(registered)
+            return ImageFormat(config.input_size, config.crop_pct, config.interpolation)
+        return _PREPROCESSING[self.preprocessing or "Res256Crop224"]
 
 
 def cache_folder() -> Path:
@@ -66,8 +76,6 @@ def open_zoo_model(name: str, norm: str | None, dataset: str | None, trust_pickl
 
     formats = {entry.image_format for entry in entries}
     notices = [f"Using the zoo's {' or '.join(map(str, entries))}" + (", by the data." if entries[1:] else ".")]
-    if len(entries) == 1 and first.preprocessing in ("Res224", "Crop288"):
-        notices.append(f"Images are resized and centre-cropped, which differs from the zoo's {first.preprocessing}.")
     return ModelSource(
         first.name,
         load,
@@ -78,13 +86,21 @@ def open_zoo_model(name: str, norm: str | None, dataset: str | None, trust_pickl
     )
 
 
+class _Absent(ModuleType):
+    """Lets `from module import name` succeed."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+
 def import_robustbench() -> Any:
     """The package imports two modules that are usually absent, and that its zoo does not use."""
     if importlib.util.find_spec("robustbench") is None:
         raise ModelError('The zoo needs the robustbench extra: run `pip install ".[robustbench]"` in a clone of bench.')
     unused = ("pkg_resources", "autoattack", "autoattack.state")
     absent = [name for name in unused if importlib.util.find_spec(name.partition(".")[0]) is None]
-    sys.modules.update({name: mock.MagicMock() for name in absent})
+    sys.modules.update({name: _Absent(name) for name in absent})
     try:
         return importlib.import_module("robustbench")
     finally:
@@ -112,15 +128,25 @@ def _matching_entries(name: str, norm: str | None, dataset: str | None) -> list[
     return entries
 
 
+@contextlib.contextmanager
+def _unpickling(trusted: bool) -> Iterator[None]:
+    """The package calls torch.load with its defaults, which this variable decides."""
+    name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+    before, os.environ[name] = os.environ.get(name), str(int(trusted))
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
+
+
 def _load(entry: _Entry, trust_pickle: bool) -> nn.Module:
     path = cache_folder() / f"{entry}.pt"
     for cached in path.parent.glob(f"{path.name}*"):  # an ensemble has one file for each member
         check_is_checkpoint(cached)
     reconnect_hub()  # some entries are pretrained timm models
-    # The package calls torch.load with its defaults, which this variable decides.
-    switches = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": str(int(trust_pickle))}
     try:
-        with mock.patch.dict(os.environ, switches), plain_data_allowed(), contextlib.redirect_stdout(io.StringIO()):
+        with _unpickling(trust_pickle), plain_data_allowed(), contextlib.redirect_stdout(io.StringIO()):
             network: nn.Module = import_robustbench().load_model(
                 entry.name, cache_folder(), entry.dataset, entry.threat
             )

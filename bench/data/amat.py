@@ -32,12 +32,12 @@ def read_amat(path: Path) -> Dataset:
     chosen = {part: file for part, file in (("train", parts.get("train")), ("test", part_for_testing(parts))) if file}
     require_memory(sum(file.stat().st_size for file in chosen.values()), path)
     splits = {part: _read_file(file) for part, file in chosen.items()}
-    images = all(split.shape == (784,) for split in splits.values())
-    if images:
+    array_shape = next(iter(splits.values())).examples.shape
+    if all(split.shape == (784,) for split in splits.values()):
         splits = {part: ArraySplit(s.examples.reshape(-1, *IMAGE_SHAPE), s.labels) for part, s in splits.items()}
     first = next(iter(chosen.values()))
-    dataset = dataset_from_splits(_name(first) or first.resolve().parent.name, splits, path)
-    return replace(dataset, augmentation="none", stored_flat=images or dataset.stored_flat)
+    dataset = dataset_from_splits(_name(first) or first.resolve().parent.name, splits, path, array_shape)
+    return replace(dataset, augmentation="none")
 
 
 def _name(file: Path) -> str:

@@ -1,6 +1,7 @@
 """Checking a user's arrays and bringing them into one layout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bench.data.flat import restore_images
+from bench.data.flat import are_pictures, restore_images
 from bench.data.split import ArraySplit, Dataset, Split, compact, usual_augmentation
 from bench.errors import UsageError
 
@@ -24,7 +25,9 @@ def split_from_arrays(x: Array, y: Array) -> Split:
     return ArraySplit(split.examples.float(), split.labels) if split.examples.is_floating_point() else split
 
 
-def dataset_from_splits(name: str, splits: Mapping[str, ArraySplit], source: Path, note: str = "") -> Dataset:
+def dataset_from_splits(
+    name: str, splits: Mapping[str, ArraySplit], source: Path, array_shape: Sequence[int], note: str = ""
+) -> Dataset:
     """The checked "train" and "test" arrays of a file, as bytes where that is exact and as images if they are."""
     shapes = {split.shape for split in splits.values()}
     if len(shapes) > 1:
@@ -39,20 +42,38 @@ def dataset_from_splits(name: str, splits: Mapping[str, ArraySplit], source: Pat
     ready = {part: ArraySplit(x, splits[part].labels) for part, x in zip(splits, examples, strict=True)}
     classes = max(2, *(int(split.labels.max()) + 1 for split in ready.values()))
     shape = tuple(examples[0].shape[1:])
-    augmentation = usual_augmentation(shape)
-    return Dataset(name, classes, ready.get("train"), ready.get("test"), augmentation, note, flat and len(shape) == 3)
+    stored = stored_layout(array_shape, shape)
+    dataset = Dataset(name, classes, ready.get("train"), ready.get("test"), usual_augmentation(shape), note, **stored)
+    if not flat or len(shape) == 1:
+        return dataset
+    pictures, channels_last = are_pictures(examples[0]), not examples[0].is_contiguous()
+    notice = f"The {array_shape[1]:,} columns of {source} are read as {describe_shape(shape)} images"
+    notice += ", channels last" if channels_last else ""
+    notice += "" if pictures else ", though they may be none, so they are not augmented"
+    return replace(
+        dataset,
+        augmentation=dataset.augmentation if pictures else "none",
+        stored_channels_last=channels_last,
+        notices=(f"{notice}. With --layout stored, the network gets them as columns.",),
+    )
+
+
+def stored_layout(array_shape: Sequence[int], shape: tuple[int, ...]) -> dict[str, Any]:
+    """The fields of a Dataset whose examples, of `shape`, came from an array of `array_shape`."""
+    stored = tuple(array_shape[1:])
+    return {"stored_shape": stored, "stored_channels_last": len(stored) == 3 and stored != shape}
 
 
 def checked_split(x: Array, y: Array, x_name: str, y_name: str) -> ArraySplit:
     """Channels first and labels as class numbers; floats keep their precision. The names are for messages."""
-    examples = _channels_first(_pixels(_tensor(x, x_name), x_name), x_name)
-    labels = _class_numbers(_tensor(y, y_name), y_name)
+    examples = _channels_first(_pixels(as_tensor(x, x_name), x_name), x_name)
+    labels = _class_numbers(as_tensor(y, y_name), y_name)
     if len(examples) != len(labels):
         raise UsageError(f"{x_name} holds {len(examples):,} examples but {y_name} holds {len(labels):,} labels.")
     return ArraySplit(examples, labels)
 
 
-def require_memory(stored_bytes: int, source: Path) -> None:
+def require_memory(stored_bytes: int, source: Path | str) -> None:
     needed, free = 2 * stored_bytes, psutil.virtual_memory().available  # converting or selecting makes one copy
     if needed > free:
         raise UsageError(
@@ -65,7 +86,7 @@ def describe_shape(shape: tuple[int, ...]) -> str:
     return f"vectors of {shape[0]}" if len(shape) == 1 else "×".join(map(str, shape))
 
 
-def _tensor(values: Array, name: str) -> Tensor:
+def as_tensor(values: Array, name: str) -> Tensor:
     if isinstance(values, Tensor):
         tensor = values.detach().cpu()
     else:
@@ -73,7 +94,7 @@ def _tensor(values: Array, name: str) -> Tensor:
         if array.dtype.kind not in "biuf":
             raise UsageError(f"{name} must hold numbers, but holds values of type {array.dtype}.")
         # torch takes neither a foreign byte order, nor negative strides, nor read-only memory.
-        tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"])).reshape(array.shape)
     if tensor.numel() == 0:
         raise UsageError(f"{name} is empty.")
     return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
@@ -99,12 +120,12 @@ def _pixels(x: Tensor, name: str) -> Tensor:
 
 
 def _channels_first(x: Tensor, name: str) -> Tensor:
-    if x.ndim == 2:
+    if x.ndim in (2, 5):
         return x
     if x.ndim == 3:
         return x[:, None]
     if x.ndim != 4:
-        raise UsageError(f"{name} has shape {tuple(x.shape)}. Expected NCHW, NHWC, NHW or (examples, features).")
+        raise UsageError(f"{name} has shape {tuple(x.shape)}. Expected NCHW, NHWC, NHW, NCDHW or (N, features).")
     first, last = x.shape[1], x.shape[3]
     channels_last = first not in (1, 3) and (last in (1, 3) or last < min(first, x.shape[2]))
     return x.permute(0, 3, 1, 2) if channels_last else x

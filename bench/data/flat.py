@@ -27,12 +27,28 @@ def restore_images(arrays: list[Tensor]) -> list[Tensor]:
     sample = torch.cat([_sample(x) for x in arrays])
     smoothness = {order: _smoothness(order(sample)) for order in (channels_first, channels_last)}
     order = max(smoothness, key=smoothness.__getitem__)
-    if smoothness[order] > LEAST_SMOOTHNESS + 3 / math.sqrt(sample.numel()):  # three standard errors
+    if smoothness[order] > _least_smoothness(sample):
         return [order(x) for x in arrays]
     # Dense 8-bit values are pixels even if they are noise; word counts are sparse.
     if all(x.dtype == torch.uint8 for x in arrays) and sample.count_nonzero() > sample.numel() / 2:
         return [channels_first(x) for x in arrays]
     return arrays
+
+
+def are_pictures(images: Tensor) -> bool:
+    """Whether a pixel is more like the one below it than like one half a row on. In a smooth series it is not."""
+    x = _centred(_sample(images))
+    down, aside = (x[..., 1:, :] * x[..., :-1, :]).mean(), (x * x.flatten(2).roll(x.shape[3] // 2, 2).view_as(x)).mean()
+    return _smoothness(x) > _least_smoothness(x) and bool(down > aside + LEAST_SMOOTHNESS * x.square().mean())
+
+
+def _least_smoothness(sample: Tensor) -> float:
+    return LEAST_SMOOTHNESS + 3 / math.sqrt(sample.numel())  # three standard errors
+
+
+def _centred(images: Tensor) -> Tensor:
+    x = images - (images.mean(0) if len(images) > 1 else 0)
+    return x - x.mean((2, 3), keepdim=True)
 
 
 def _sample(x: Tensor) -> Tensor:
@@ -45,7 +61,6 @@ def _smoothness(images: Tensor) -> float:
 
     Both directions count because neighbouring words in a sorted vocabulary correlate too, but only along the rows.
     """
-    x = images - (images.mean(0) if len(images) > 1 else 0)
-    x = x - x.mean((2, 3), keepdim=True)
+    x = _centred(images)
     across, down = (x[..., 1:] * x[..., :-1]).mean(), (x[..., 1:, :] * x[..., :-1, :]).mean()
     return float(torch.minimum(across, down) / x.square().mean().clamp_min(1e-12))

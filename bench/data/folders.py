@@ -1,17 +1,19 @@
 """Folders of class folders: which files are examples, their labels and their order."""
 
 import os
-import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
+from bench.data.classes import labelling, respelled
 from bench.data.images import FolderSplit, Resize, shared_shape
+from bench.data.label_tables import refuse_other_labels
 from bench.data.parts import PART_WORDS, part_for_testing
 from bench.data.split import Dataset, usual_augmentation
 from bench.errors import UsageError
+from bench.wording import listing
 
 # Pillow cannot read .heic on its own, but such photos should be reported rather than passed over.
 IMAGE_SUFFIXES = (
@@ -22,19 +24,60 @@ SYSTEM_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir")
 Listing = dict[str, list[str]]  # image files by class name
 
 
-def read_folder(root: Path, shape: tuple[int, ...] | None = None, resize: Resize | None = None) -> Dataset:
-    """With no `resize` to `shape`, the images must share one size. Class folders directly in `root` are test data."""
+def read_folder(
+    root: Path,
+    shape: tuple[int, ...] | None = None,
+    resize: Resize | None = None,
+    class_order: str | None = None,
+    class_names: Mapping[str, int] | None = None,
+    channels: int | None = None,
+) -> Dataset:
+    """With no `resize` to `shape`, the images must share one size. Class folders directly in `root` are test data.
+
+    `class_names` and `channels` are those of a model's training data.
+    """
     folders = _part_folders(root)
     listings = {part: _listing(folder) for part, folder in folders.items()}
-    names = {name for listing in listings.values() for name in listing}
-    for part, listing in listings.items():
-        if missing := sorted(names - listing.keys()):
-            listed = ", ".join(map(repr, missing[:5])) + (f" or {len(missing) - 5} more" if missing[5:] else "")
-            raise UsageError(f"{folders[part]} has no class folder {listed}. Both splits need the same classes.")
-    labels, classes = _class_numbers(names)
-    shape = shape or shared_shape(file for listing in listings.values() for files in listing.values() for file in files)
-    splits = {part: _interleaved(listing, labels, shape, resize) for part, listing in listings.items()}
-    return Dataset(root.resolve().name, classes, splits.get("train"), splits.get("test"), usual_augmentation(shape))
+    for part, found in listings.items():
+        refuse_other_labels({root, folders[part]}, found)
+    notices = []
+    if len(listings) == 2:
+        listings["test"] = _spelled_as_in_training(listings, folders["train"])
+        if absent := [repr(name) for name in listings["train"] if name not in listings["test"]]:
+            notices.append(f"{folders['test']} has no class folder {listing(absent)}; the others are matched by name.")
+    labelled = labelling(next(iter(listings.values())).keys(), class_order, class_names, root)
+    if shape is None:
+        shape = shared_shape(file for found in listings.values() for files in found.values() for file in files)
+        shape = (3, *shape[1:]) if channels == 3 else shape
+    splits = {part: _interleaved(found, labelled.labels, shape, resize) for part, found in listings.items()}
+    return Dataset(
+        root.resolve().name,
+        labelled.classes,
+        splits.get("train"),
+        splits.get("test"),
+        usual_augmentation(shape),
+        class_names=labelled.labels,
+        class_order=labelled.order,
+        notices=(*notices, *filter(None, [labelled.notice])),
+    )
+
+
+def training_class_names(root: Path) -> dict[str, int]:
+    """The labels that training gives this folder's classes by default."""
+    folder = _part_folders(root).get("train")
+    return labelling(_subfolders(folder).keys(), None, None, root).labels if folder else {}
+
+
+def _spelled_as_in_training(listings: Mapping[str, Listing], train: Path) -> Listing:
+    spellings = {name: respelled(name, listings["train"]) for name in listings["test"]}
+    if unknown := [repr(name) for name, spelling in spellings.items() if spelling is None]:
+        raise UsageError(
+            f"{train} has no class folder {listing(unknown, 5)}. A model cannot be tested on such a class."
+        )
+    merged: Listing = {}
+    for name, files in listings["test"].items():
+        merged.setdefault(spellings[name] or name, []).extend(files)
+    return merged
 
 
 def _part_folders(root: Path) -> dict[str, Path]:
@@ -58,13 +101,16 @@ def _subfolders(folder: Path) -> dict[str, Path]:
 
 
 def _listing(folder: Path) -> Listing:
-    listing = {name: sorted(_images(path), key=_composed) for name, path in _subfolders(folder).items()}
-    if not listing:
-        raise UsageError(f"{folder} holds no class folders. Put each class's images in a folder of its own.")
-    for name, files in listing.items():
+    found = {name: sorted(_images(path), key=_composed) for name, path in _subfolders(folder).items()}
+    if not found:
+        raise UsageError(
+            f"{folder} holds no class folders. Put each class's images in a folder of its own; "
+            "a table such as labels.csv is not read."
+        )
+    for name, files in found.items():
         if not files:
             raise UsageError(f"The class folder {folder / name} holds no images.")
-    return listing
+    return found
 
 
 def _images(folder: Path | str) -> Iterator[str]:
@@ -83,27 +129,11 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _class_numbers(names: Collection[str]) -> tuple[dict[str, int], int]:
-    """Each name's label, and the number of classes."""
-    if all(name.isdecimal() for name in names):
-        return {name: int(name) for name in names}, max(map(int, names)) + 1
-    ordered = sorted(names)
-    if all(re.fullmatch(r"n\d{8}", name) for name in names):
-        from timm.data import ImageNetInfo
-
-        synsets = ImageNetInfo().label_names()
-        if set(synsets).issuperset(names):
-            ordered = synsets
-    return {name: label for label, name in enumerate(ordered)}, len(ordered)
-
-
-def _interleaved(
-    listing: Listing, labels: dict[str, int], shape: tuple[int, ...], resize: Resize | None
-) -> FolderSplit:
+def _interleaved(found: Listing, labels: dict[str, int], shape: tuple[int, ...], resize: Resize | None) -> FolderSplit:
     """Each class is spread evenly over the whole order, so the first n have the proportions of all."""
     order = sorted(
         ((rank + 0.5) / len(files), labels[name], file)
-        for name, files in listing.items()
+        for name, files in found.items()
         for rank, file in enumerate(files)
     )
     return FolderSplit([file for _, _, file in order], torch.tensor([label for _, label, _ in order]), shape, resize)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Resize = Callable[["Image"], Tensor]
-GREY_MODES = ("1", "L", "LA", "I;16", "I;16B", "I;16L")
 THREADED_VALUES = 3 * 96 * 96  # smaller images decode faster than threads hand them over
 
 
@@ -55,13 +54,31 @@ class FolderSplit(Split):
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
 
-def evaluation_resize(shape: tuple[int, ...], crop_fraction: float, interpolation: str) -> Resize:
-    """timm's own evaluation transform, short of normalising: resize the shorter side, then crop the centre."""
+def evaluation_resize(
+    shape: tuple[int, ...],
+    crop_fraction: float,
+    interpolation: str,
+    crop_mode: str = "center",
+    border: tuple[float, ...] = (0.0, 0.0, 0.0),
+) -> Resize:
+    """timm's own evaluation transform, short of normalising. The mode "crop", which timm lacks, does not resize."""
     from timm.data import create_transform
+    from torchvision import transforms
 
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise UsageError(f"Image files cannot be read at shape {shape}: it takes 1 or 3 channels and a positive size.")
-    resize: Resize = create_transform(shape, crop_pct=crop_fraction, interpolation=interpolation, normalize=False)
+    resize: Resize
+    if crop_mode == "crop":
+        resize = transforms.Compose([transforms.CenterCrop(shape[1:]), transforms.PILToTensor()])
+    else:
+        resize = create_transform(
+            shape,
+            crop_pct=crop_fraction,
+            crop_mode=crop_mode,
+            interpolation=interpolation,
+            mean=border,
+            normalize=False,
+        )
     return resize
 
 
@@ -72,12 +89,24 @@ def shared_shape(files: Iterable[str]) -> tuple[int, int, int]:
     for file in files:
         with _opened(file) as image:
             sizes.setdefault(image.size, file)
-            grey = grey and image.mode in GREY_MODES
+            grey = grey and _is_grey(image)
         if len(sizes) > 1:
             examples = " but ".join(f"{name} is {width}×{height}" for (width, height), name in sizes.items())
             raise UsageError(f"The images differ in size: {examples}. Pass --image-size N to resize and crop them.")
     ((width, height),) = sizes
     return 1 if grey else 3, height, width
+
+
+def _is_grey(image: "Image") -> bool:
+    if image.mode in ("P", "PA"):  # a GIF has a palette whatever it shows
+        pixels = np.asarray(image.convert("RGBA"))[..., :3]
+        return bool((pixels == pixels[..., :1]).all())
+    return image.mode in ("1", "L", "LA") or _is_sixteen_bit(image)
+
+
+def _is_sixteen_bit(image: "Image") -> bool:
+    """Pillow reads a deep PGM into 32 bits, scaled from the file's own maximum to 65,535."""
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
 
 
 @contextmanager
@@ -96,7 +125,7 @@ def _eight_bit(image: "Image") -> "Image":
     """Pillow's own conversion would clip deeper pixels at 255, and warns about transparent palettes."""
     from PIL import Image
 
-    if image.mode.startswith("I;16"):
+    if _is_sixteen_bit(image):
         return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no fixed range")

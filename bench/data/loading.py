@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,19 +26,25 @@ def load_dataset(
     image_size: tuple[int, int, int] | None = None,
     crop_fraction: float = 1.0,
     interpolation: str = "bilinear",
+    crop_mode: str = "center",
+    border: tuple[float, ...] = (0.0, 0.0, 0.0),
+    class_order: str | None = None,
+    class_names: Mapping[str, int] | None = None,
+    channels: int | None = None,
     need_train: bool = True,
 ) -> Dataset:
     """A data set by name, an `.npz` file, `.amat` files or a folder of class folders.
 
-    The result has training data if `need_train`, and test data otherwise. `image_size`, `crop_fraction` and
-    `interpolation` are a model's own preprocessing, and apply to folders of images only.
+    The result has training data if `need_train`, and test data otherwise. The keywords from `image_size` to
+    `channels` say how a model wants a folder's images and labels, and apply to folders only.
     """
     if name := dataset_name(source):
         return read_digits() if name == "digits" else read_torchvision(name, data_dir, need_train)
     with _reading(source) as path:
         if path.is_dir() and not amat_files(path):
-            resize = evaluation_resize(image_size, crop_fraction, interpolation) if image_size else None
-            dataset, train, test = read_folder(path, image_size, resize), "a folder train/", "a folder test/ or val/"
+            resize = image_size and evaluation_resize(image_size, crop_fraction, interpolation, crop_mode, border)
+            dataset = read_folder(path, image_size, resize, class_order, class_names, channels)
+            train, test = "a folder train/", "a folder test/ or val/"
         elif path.is_dir() or path.suffix.lower() == ".amat":
             dataset, train, test = read_amat(path), "a file NAME_train.amat", "a file NAME_test.amat"
         elif path.suffix.lower() == ".npz":
@@ -52,11 +58,20 @@ def load_dataset(
     return dataset
 
 
-def load_extra(source: str, shape: tuple[int, ...]) -> Split:
-    """More training examples of `shape`, from an `.npz` file or from a folder, whose images are resized to fit."""
+def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None) -> Split:
+    """More training examples of `shape`, from an `.npz` file or from a folder, whose images are resized to fit.
+
+    A folder's classes get the labels that their names have in `main`.
+    """
     with _reading(source) as path:
         if path.is_dir():
-            dataset = read_folder(path, shape, evaluation_resize(shape, 1.0, "bilinear"))
+            resize = evaluation_resize(shape, 1.0, "bilinear")
+            dataset = read_folder(path, shape, resize, class_names=main.class_names if main else None)
+            if main and dataset.class_order == "sorted" and dataset.classes != main.classes:
+                raise UsageError(
+                    f"{path} has {dataset.classes} class folders, and {main.name} has {main.classes} classes with no "
+                    "names to match them by. Name the folders by their labels' numbers."
+                )
         else:
             dataset = read_training_npz(path)
     split = dataset.train or dataset.test

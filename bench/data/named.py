@@ -48,25 +48,29 @@ def read_digits() -> Dataset:
 def read_torchvision(name: str, data_dir: Path | None, need_train: bool) -> Dataset:
     download = DOWNLOADS[name]
     root = (data_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "bench" / "data").expanduser()
-    splits = {}
+    splits, names = {}, list[str]()
     for part in ("test", "train"):
         try:
-            splits[part] = _torchvision_split(name, root, part)
+            splits[part], names = _torchvision_split(name, root, part)
         except (OSError, RuntimeError, EOFError, HTTPException) as error:
             if part == "test" or need_train:
                 raise UsageError(
                     f"Could not download {name}. Put {download.files} in {root / download.subfolder}, "
                     "or name the folder that has the data with --data-dir."
                 ) from error
-    return Dataset(name, download.classes, splits.get("train"), splits["test"], download.augmentation)
+    labels = {} if name == "mnist" else {title: label for label, title in enumerate(names)}
+    return Dataset(
+        name, download.classes, splits.get("train"), splits["test"], download.augmentation, class_names=labels
+    )
 
 
-def _torchvision_split(name: str, root: Path, part: str) -> ArraySplit:
+def _torchvision_split(name: str, root: Path, part: str) -> tuple[ArraySplit, list[str]]:
+    """With the names of its classes."""
     from torchvision import datasets
 
     reader = getattr(datasets, DOWNLOADS[name].torchvision_class)
     if name == "svhn":
         data = reader(str(root), split=part, download=True)
-        return checked_split(data.data, data.labels, name, name)
+        return checked_split(data.data, data.labels, name, name), []
     data = reader(str(root), train=part == "train", download=True)
-    return checked_split(data.data, data.targets, name, name)
+    return checked_split(data.data, data.targets, name, name), list(getattr(data, "classes", []))

@@ -65,7 +65,8 @@ def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys |
         part: checked_split(arrays[keys["x"]], arrays[keys["y"]], f"{keys['x']} in {path}", f"{keys['y']} in {path}")
         for part, keys in chosen.items()
     }
-    return dataset_from_splits(path.stem, splits, path, note)
+    *_, last = chosen.values()
+    return dataset_from_splits(path.stem, splits, path, arrays[last["x"]].shape, note)
 
 
 def _parts(names: Iterable[str], path: Path) -> dict[str, Keys]:

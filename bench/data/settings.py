@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bench.settings import setting, text, whole
+from bench.settings import choice, setting, text, whole
 
 GROUP = "data"
 
@@ -11,3 +11,15 @@ GROUP = "data"
 class DataSettings:
     data_dir: str | None = setting(None, text, "where torchvision's data sets are kept", GROUP)
     image_size: int | None = setting(None, whole(1), "resize a folder's images to this many pixels a side", GROUP)
+    class_order: str | None = setting(
+        None,
+        choice("numeric", "sorted", imagefolder="sorted"),
+        "labels of class folders: numeric, or sorted as ImageFolder does (the run's names, else by the names)",
+        GROUP,
+    )
+    layout: str | None = setting(
+        None,
+        choice("channels-first", "channels-last", "stored", nchw="channels-first", nhwc="channels-last"),
+        "how the network takes inputs: channels-first, channels-last, or stored for the array's own axes (by trial)",
+        GROUP,
+    )

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -13,7 +14,7 @@ VALUES_PER_CHUNK = 1 << 20
 
 
 class Split(ABC):
-    """Examples of one `shape`, (C, H, W) or (features,), with int64 `labels` on the CPU."""
+    """Examples of one `shape`, such as (C, H, W) or (features,), with int64 `labels` on the CPU."""
 
     shape: tuple[int, ...]
     labels: Tensor
@@ -28,12 +29,18 @@ class Split(ABC):
             return batch
         return batch.float().div_(255) if batch.is_cpu else _levels(batch.device)[batch.int()]
 
-    def digest(self) -> str:
-        """The SHA-256 of the examples and labels in order, whatever format they came in."""
+    def chunks(self) -> Iterator[Tensor]:
+        """All the examples, a few at a time, on the CPU and as they are stored: uint8 or float32."""
+        for indices in torch.arange(len(self)).split(_rows_per_chunk(self.shape)):
+            yield self._stored(indices).cpu()
+
+    def digest(self, watch: Callable[[Tensor], object] = lambda chunk: None) -> str:
+        """The SHA-256 of the examples and labels in order, whatever format they came in. `watch` gets each chunk."""
         sha = hashlib.sha256(repr((len(self), *self.shape)).encode())
         sha.update(self.labels.numpy().tobytes())
-        for indices in torch.arange(len(self)).split(_rows_per_chunk(self.shape)):
-            sha.update(compact(self._stored(indices).cpu()).contiguous().numpy().tobytes())
+        for chunk in self.chunks():
+            watch(chunk := compact(chunk).contiguous())
+            sha.update(chunk.numpy().tobytes())
         return sha.hexdigest()
 
     @abstractmethod
@@ -75,7 +82,17 @@ class Dataset:
     test: Split | None
     augmentation: str  # the default for training
     note: str = ""  # a caveat that results on this data should repeat
-    stored_flat: bool = False  # the images came as vectors, so a model may expect them that way
+    stored_shape: tuple[int, ...] | None = None  # of an example in its array, which a model may expect
+    stored_channels_last: bool = False
+    class_names: dict[str, int] = field(default_factory=dict)  # each name's label
+    class_order: str | None = None  # how class folders got their labels
+    notices: tuple[str, ...] = ()  # the choices made in reading it
+
+    @property
+    def stored_flat(self) -> bool:
+        """Whether images came as vectors."""
+        split = self.train or self.test
+        return split is not None and len(self.stored_shape or ()) == 1 < len(split.shape)
 
 
 def usual_augmentation(shape: tuple[int, ...]) -> str:

@@ -26,6 +26,7 @@ class Subject:
     threat: Threat
     flags: dict[str, str] = field(default_factory=dict)  # by code: reasons for doubt found on opening model and data
     code_sha256: str | None = None  # of the user's files that define the network
+    class_names: list[str] | None = None  # by label, where the data names its classes
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         x = self.examples.inputs(indices)
@@ -52,21 +53,20 @@ def chosen_examples(
     if count and count > len(dataset.test):
         progress.note(f"--n is {count:,}, but there are only {len(dataset.test):,} test examples; using them all.")
     examples = dataset.test.select(torch.arange(len(dataset.test))[:count])
+    present, all_present = len(examples.labels.unique()), len(dataset.test.labels.unique())
+    if 2 * present <= min(all_present, len(examples) // 5):
+        progress.note(
+            f"Warning: the first {len(examples):,} examples hold {present} of {all_present} classes. "
+            "Shuffle the data, or leave out --n."
+        )
     return examples.to(device), DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note)
 
 
-def first_inputs(examples: Split, settings: EvalSettings) -> Tensor:
-    """Enough to try a model on."""
-    return examples.inputs(torch.arange(min(2, len(examples), settings.batch_size or 2)))
-
-
 def chosen_threat(settings: EvalSettings, usual: dict[str, Any], progress: Progress) -> Threat:
-    """`usual` is what is known of the model's own norm, ε and step. Each holds until a flag departs from it."""
+    """`usual` is what is known of the model's own norm and ε. The step is evaluation's own, never training's."""
     norm = settings.norm or usual.get("norm") or DEFAULT_NORM
-    eps, step = settings.eps, settings.step
-    if norm == usual.get("norm") and "eps" in usual and eps in (None, usual["eps"]):
-        eps, step = usual["eps"], step or usual["step"]
-    eps, step = radius_and_step(norm, eps, step)
+    eps = usual.get("eps") if settings.eps is None and norm == usual.get("norm") else settings.eps
+    eps, step = radius_and_step(norm, eps, settings.step)
     if warning := radius_warning(norm, eps):
         progress.note(warning)
     return Threat(norm, eps, step, 20)

@@ -97,7 +97,7 @@ def test_note(npz, pictures, labels):
         (lambda x, y: {"x_test": x * 1.0}, "dividing by 255.*--normalize"),
         (lambda x, y: {"x_test": x.astype(np.int32) * 257}, "scale is unclear"),
         (lambda x, y: {"x_test": x[:, :8, :8]}, "3×16×16.*3×8×8"),
-        (lambda x, y: {"x_test": x[None]}, "Expected NCHW"),
+        (lambda x, y: {"x_test": x[:, None, None]}, "Expected NCHW"),
         (lambda x, y: {"x_test": x[:0], "y_test": y[:0]}, "is empty"),
         (lambda x, y: {"x_test": np.array([x[0], None], dtype=object)}, "never unpickled"),
         (lambda x, y: {"y_test": y[:5]}, "12 examples.*5 labels"),

@@ -41,3 +41,11 @@ def test_tables_stay_vectors():
 def test_dense_bytes_are_pixels_even_without_structure():
     x = torch.randint(256, (20, 3, 8, 8), dtype=torch.uint8)
     assert torch.equal(restored(x), x)
+
+
+@pytest.mark.parametrize("kind", ["noise", "smooth series"])
+def test_columns_that_only_look_like_an_image_are_not_augmented(npz, kind):
+    noise = torch.rand(200, 192 + 39)
+    x = noise[:, :192] if kind == "noise" else noise.unfold(1, 40, 1).mean(2)
+    data = load_dataset(npz(x_train=(255 * x).byte(), y_train=torch.arange(200) % 2))
+    assert data.augmentation == "none" and "--layout stored" in data.notices[0]

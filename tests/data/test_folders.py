@@ -74,16 +74,81 @@ def test_splits_without_classes_are_not_taken_for_classes(tmp_path, save_folder)
         evaluation_data(save_folder(tmp_path, ("train", "test", "test")))
 
 
-@pytest.mark.parametrize("part", ["train", "test"])
-def test_a_class_missing_from_one_split_is_named(tmp_path, save_folder, part):
+def test_a_class_missing_from_training_is_refused_by_name(tmp_path, save_folder):
     save_folder(tmp_path / "train")
     save_folder(tmp_path / "test")
-    shutil.rmtree(tmp_path / part / "dog")
-    with pytest.raises(UsageError, match=f"{part} has no class folder 'dog'"):
+    shutil.rmtree(tmp_path / "train/dog")
+    with pytest.raises(UsageError, match="train has no class folder 'dog'"):
         load_dataset(str(tmp_path))
-    (tmp_path / part / "dog").mkdir()
+    (tmp_path / "train/dog").mkdir()
     with pytest.raises(UsageError, match="dog holds no images"):
         load_dataset(str(tmp_path))
+
+
+def test_test_classes_are_matched_by_name_and_an_absent_one_is_named(tmp_path, save_folder):
+    save_folder(tmp_path / "train")
+    save_folder(tmp_path / "test", ("cat", "dog", "EEL"))
+    shutil.rmtree(tmp_path / "test/dog")
+    data = load_dataset(str(tmp_path))
+    assert (data.classes, data.test.labels.tolist()) == (3, [0, 2] * 4)
+    assert "test has no class folder 'dog'" in data.notices[0]
+
+
+def test_extra_data_is_matched_by_name(tmp_path, save_folder, pictures, labels, npz):
+    save_folder(tmp_path / "main/train")
+    extra = save_folder(tmp_path / "extra", ("Eel", "dog", "dog"), pictures[:2])
+    assert load_extra(extra, (3, 16, 16), load_dataset(str(tmp_path / "main"))).labels.tolist() == [1, 2]
+    with pytest.raises(UsageError, match="2 class folders.*3 classes with no names"):
+        load_extra(extra, (3, 16, 16), load_dataset(npz(x_train=pictures, y_train=labels)))
+    with pytest.raises(UsageError, match="does not know: 'emu'"):
+        load_extra(
+            save_folder(tmp_path / "odd", ("cat", "dog", "emu")), (3, 16, 16), load_dataset(str(tmp_path / "main"))
+        )
+
+
+def test_numbered_folders_say_their_order_and_can_follow_image_folder(tmp_path, save_folder):
+    from torchvision.datasets import ImageFolder
+
+    root = save_folder(tmp_path, ("1", "2", "10"))
+    numeric, chosen = evaluation_data(root), evaluation_data(root, class_order="sorted")
+    assert numeric.class_names == {"1": 1, "2": 2, "10": 10} and "--class-order sorted" in numeric.notices[0]
+    assert chosen.class_names == ImageFolder(root).class_to_idx and not chosen.notices
+    assert evaluation_data(root, class_names=chosen.class_names).test.digest() == chosen.test.digest()
+    assert not evaluation_data(save_folder(tmp_path / "1/few", ("0", "1", "2"))).notices
+
+
+@pytest.mark.parametrize("row", ["{name}.png,{label}", "part/{name}.png,{label}", "{name},{label}"])
+def test_folders_that_a_table_of_labels_contradicts_are_no_classes(tmp_path, save_folder, labels, row):
+    rows = [row.format(name=f"{index:02}", label=label) for index, label in enumerate(labels)]
+    for root, names in [(tmp_path / "parts", ("one", "one", "two")), (tmp_path / "classes", ("a", "b", "c"))]:
+        save_folder(root, names)
+        (root / "labels.csv").write_text("\n".join(["\ufefffile,label", *rows]), encoding="utf-8")
+    assert evaluation_data(tmp_path / "classes").classes == 3
+    with pytest.raises(UsageError, match=r"labels\.csv.*'one' several labels"):
+        evaluation_data(tmp_path / "parts")
+
+
+def test_a_lone_named_folder_has_no_label(tmp_path, save_folder):
+    root = save_folder(tmp_path, ["eel"] * 3)
+    with pytest.raises(UsageError, match="one class folder"):
+        evaluation_data(root)
+    assert set(evaluation_data(root, class_names={"cat": 0, "eel": 1}).test.labels.tolist()) == {1}
+
+
+def test_grey_gifs_have_one_channel(tmp_path, save_folder, pictures, labels):
+    grey = pictures[..., 0]
+    data = evaluation_data(save_folder(tmp_path, images=grey, suffix=".gif"))
+    assert data.test.digest() == split_from_arrays(grey, labels).digest()
+
+
+@pytest.mark.parametrize("white", [1023, 65535])
+def test_deep_pgm_files_are_scaled_by_their_own_maximum(tmp_path, save_folder, pictures, labels, white):
+    grey = pictures[..., 0]
+    save_folder(tmp_path, images=grey, suffix=".pgm")
+    for file in tmp_path.rglob("*.pgm"):
+        deep = (grey[int(file.stem)] / 255 * white).round().astype(">u2")
+        file.write_bytes(f"P5 16 16 {white} ".encode() + deep.tobytes())
+    assert evaluation_data(tmp_path).test.digest() == split_from_arrays(grey, labels).digest()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 20, 200])

@@ -1,9 +1,15 @@
+import itertools
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from bench.hardware.tuning import tune
 from bench.models.folding import FoldedCopy
 from bench.models.registry import build_network
+from bench.progress import SILENT
 
 
 def stirred(model):
@@ -52,3 +58,82 @@ def test_in_16_bits_the_logits_stay_fp32():
     logits = FoldedCopy(model, dtype=torch.bfloat16)(x)
     torch.testing.assert_close(logits, model(x), atol=0.01, rtol=0)
     assert not torch.equal(logits, logits.bfloat16().float())
+
+
+SCHEDULE = {"scale": 1.0}
+
+
+class Own(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.body, self.step = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU()), step
+        self.scale, self.calls, self.generator, self.plain = (
+            1.0,
+            itertools.count(1),
+            np.random.default_rng(0),
+            torch.ones(4),
+        )
+        self.register_buffer("epoch", torch.tensor(1))
+
+    def forward(self, x):
+        return self.step(self, self.body(x))
+
+
+def searched(model):
+    return tune(model.eval(), torch.rand(8, 4), 1, torch.float32, SILENT)
+
+
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        (lambda net, z: z * net.scale, lambda net: setattr(net, "scale", 3.0)),
+        (lambda net, z: z * SCHEDULE["scale"], lambda net: SCHEDULE.update(scale=SCHEDULE["scale"] + 2)),
+        (lambda net, z: z * net.plain, lambda net: net.plain.data.mul_(3)),
+        (lambda net, z: z * net.epoch, lambda net: net.epoch.add_(2)),
+        (lambda net, z: z * net.epoch, lambda net: setattr(net, "epoch", torch.tensor(3))),
+        (lambda net, z: -z if net.epoch > 2 else z, lambda net: net.epoch.add_(2)),
+        (lambda net, z: z * sum(p.sum() for p in net.parameters()), lambda net: net.body[0].bias.data.add_(1)),
+        (lambda net, z: z, lambda net: setattr(net.body[2], "negative_slope", 0.9)),
+        (lambda net, z: z, lambda net: net.body.set_submodule("2", nn.Tanh())),
+    ],
+)
+def test_attacks_follow_what_training_changes_besides_the_weights(step, change):
+    model, x = Own(step), torch.randn(8, 4)
+    tuned, before = searched(model), model(x)
+    change(model)
+    tuned.refresh()
+    assert not torch.allclose(model(x), before)
+    torch.testing.assert_close(tuned.searcher.logits(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda net, z: z + 1e-5 * next(net.calls),
+        lambda net, z: z + 1e-5 * net.epoch.add_(1),
+        lambda net, z: z + 1e-4 * net.generator.random(),
+        lambda net, z: z + 1e-4 * np.random.rand(),
+        lambda net, z: z + 1e-4 * random.random(),
+        lambda net, z: z + 1e-4 * torch.rand(4),
+    ],
+)
+def test_counters_and_random_draws_are_not_frozen(step):
+    searcher, x = searched(Own(step)).searcher, torch.zeros(8, 4)
+    assert not torch.equal(searcher.logits(x), searcher.logits(x))
+    assert searcher.levers == ["fp32"]
+
+
+def test_a_users_network_without_state_stays_folded_while_it_trains():
+    model = Own(lambda net, z: z * torch.tensor([1.0, 2, 3, 4]) * net.scale / (2 if net.training else 1))
+    tuned, x = searched(model), torch.randn(8, 4)
+    model.train()(x)
+    tuned.refresh()
+    assert tuned.searcher.levers == ["fp32", "folded"]
+    torch.testing.assert_close(tuned.searcher.logits(x), model.eval()(x))
+
+
+def test_a_copy_that_fails_prints_nothing(capfd):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), Own(lambda net, z: z))
+    model[1].forward = lambda x: x.view(x.shape[0], -1)
+    assert not tune(model.eval(), torch.rand(8, 3, 2, 2), 1, torch.float32, SILENT).searcher.channels_last
+    assert capfd.readouterr() == ("", "")

@@ -67,7 +67,7 @@ class NearestLevel(nn.Module):
 
     def __init__(self, normalization):
         super().__init__()
-        self.levels = Normalized(nn.Identity(), normalization)(torch.arange(10.0) / 9)
+        self.levels = Normalized(nn.Identity(), normalization)(torch.arange(10.0)[None] / 9)
 
     def forward(self, x):
         return -(x.mean((1, 2, 3))[:, None] - self.levels).abs()

@@ -1,5 +1,7 @@
 import argparse
 import importlib
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -226,3 +228,52 @@ def test_cut_files_get_one_line(network, save, kind, share):
     path.write_bytes(whole[: int(share * len(whole))])
     with pytest.raises(ModelError, match=r"\A.* is truncated.*\Z"):
         open_model(str(path))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "beside"),
+    [
+        ("module.", {"n_averaged": torch.tensor(3)}),
+        ("model.", {"criterion.weight": torch.ones(10), "queue": torch.ones(4, 4)}),
+        ("", {"criterion.weight": torch.ones(10), "total_ops": torch.zeros(1)}),
+    ],
+)
+def test_other_tensors_beside_the_network_are_left_out_by_name(network, save, assert_loads_as, prefix, beside):
+    source, _ = assert_loads_as(save(beside | prefixed(prefix, network)), network)
+    assert all(key in source.notices[-1] for key in beside)
+
+
+def test_of_a_network_and_its_average_the_key_chooses(network, unsettle, save, assert_loads_as):
+    average = torch.optim.swa_utils.AveragedModel(unsettle(build_network("wrn-10-2", IMAGE, 10)))
+    path = save(prefixed("ema.", average) | prefixed("net.", network))
+    assert "'net' (choose with --key)" in assert_loads_as(path, network)[0].notices[-1]
+    assert_loads_as(path, average, key="ema")
+
+
+def test_a_layer_outside_the_network_is_never_left_out(network, save):
+    with pytest.raises(ModelError, match="does not fit"):
+        open_model(save(prefixed("body.", network) | {"head.weight": torch.ones(3, 10)}), arch="wrn-10-2").build(
+            IMAGE, 10
+        )
+
+
+def test_a_pickle_from_a_script_or_an_absent_package_says_how_to_go_on(repository, save, assert_loads_as, monkeypatch):
+    script = "from torch import nn\nclass Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Flatten(), nn.Linear(3072, 10))\n"
+    (repository / "train.py").write_text(script)
+    for name in ("gone_package", "__main__"):
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, name, module := types.ModuleType(name))
+            exec(script, vars(module))
+            path = save(network := module.Net())
+        advice = "--arch SCRIPT.py:Net" if name == "__main__" else "module gone_package. Install"
+        with pytest.raises(ModelError, match=advice):
+            open_model(path, trust_pickle=True)
+    assert_loads_as(path, network, trust_pickle=True, arch="train.py:Net")
+
+
+def test_torchvision_names_are_architectures(unsettle, save, assert_loads_as):
+    network = unsettle(importlib.import_module("torchvision").models.shufflenet_v2_x0_5(num_classes=7))
+    assert_loads_as(save(network.state_dict()), network, arch="torchvision:shufflenet_v2_x0_5")
+    assert build_network("torchvision:squeezenet1_1", (1, 32, 32), 3)(torch.rand(2, 1, 32, 32)).shape == (2, 3)
+    with pytest.raises(ModelError, match="Did you mean resnet18"):
+        build_network("torchvision:resnet_18", IMAGE, 10)

@@ -1,0 +1,78 @@
+"""Faults of the data that change what a figure means: a narrow range, and test images seen in training."""
+
+import base64
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.data.split import ArraySplit, Split
+
+_NARROW = 0.26  # just above a quarter, which 14 bits in 16 fill
+_HASH_BYTES, _HASHES_KEPT = 6, 2048
+_USUAL_DUPLICATES = 0.0025  # public sets repeat a few images across their splits
+_MOST_FILES = 5000
+
+
+def narrow_range(split: Split) -> str | None:
+    """A sentence, if the values fill only the bottom of [0, 1]. Small floats in a vector are usual, as in TF-IDF."""
+    peak = 0.0
+    for chunk in split.chunks():
+        peak = max(peak, float(chunk.max()) / (255 if chunk.dtype == torch.uint8 else 1))
+        if peak > _NARROW or (chunk.ndim == 2 and chunk.dtype != torch.uint8):
+            return None
+    return (
+        f"The data fills only the bottom of its range: its largest value is {peak:.3g} ({255 * peak:.3g}/255) "
+        "where white is 1, so the radius is far larger for these inputs than it looks. Rescale them to fill the range."
+    )
+
+
+def example_hashes(chunk: Tensor) -> Iterator[bytes]:
+    """An image has the same hash as bytes and as floats."""
+    if chunk.ndim > 2 and chunk.dtype != torch.uint8:
+        chunk = chunk.mul(255).round().byte()
+    for row in chunk.contiguous().flatten(1).numpy():
+        yield hashlib.sha256(row.data).digest()[:_HASH_BYTES]
+
+
+def seen_record(trained: Iterable[bytes], test: Split | None) -> dict[str, Any]:
+    """What a run keeps of its training examples: their smallest hashes, which are a random sample of them."""
+    hashes = set(trained)
+    record: dict[str, Any] = {"examples": len(hashes)}
+    if test and quick_to_read(test):
+        tested = _hashes(test)
+        record |= {"test_sha256": _digest(tested), "in_test": sum(one in hashes for one in tested)}
+    return record | {"smallest_hashes": base64.b64encode(b"".join(sorted(hashes)[:_HASHES_KEPT])).decode()}
+
+
+def seen_in_training(record: Mapping[str, Any], test: Split) -> str | None:
+    """A sentence, if the test examples include training examples."""
+    tested = _hashes(test)
+    if record.get("test_sha256") == _digest(tested):
+        checked, seen = len(tested), record["in_test"]
+    else:
+        packed = base64.b64decode(record["smallest_hashes"])
+        kept = [packed[start : start + _HASH_BYTES] for start in range(0, len(packed), _HASH_BYTES)]
+        knowable = tested if len(kept) == record["examples"] else [one for one in tested if one <= kept[-1]]
+        checked, seen = len(knowable), sum(map(set(kept).__contains__, knowable))
+    if seen <= _USUAL_DUPLICATES * checked or (seen == 1 and checked < len(tested)):
+        return None
+    among = "the" if checked == len(tested) else "a sample of"
+    return (
+        f"{seen:,} of {among} {checked:,} test examples were among this model's training data, which inflates its "
+        "accuracy. Was the data split again after training?"
+    )
+
+
+def quick_to_read(split: Split) -> bool:
+    return isinstance(split, ArraySplit) or len(split) <= _MOST_FILES
+
+
+def _hashes(split: Split) -> list[bytes]:
+    return [one for chunk in split.chunks() for one in example_hashes(chunk)]
+
+
+def _digest(hashes: list[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()

@@ -1,0 +1,56 @@
+"""Finding one row of logits for each example in whatever a network returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from bench.errors import RunError
+from bench.wording import cause, dimensions
+
+LOGIT_NAMES = ("logits", "logit", "class_logits", "cls_logits")
+
+
+class ModelFailure(RunError):
+    """An exception from inside a network, which is its `__cause__`."""
+
+
+class ModelOutOfMemory(ModelFailure, torch.OutOfMemoryError):
+    """Still an OutOfMemoryError, so that a caller can try a smaller batch."""
+
+
+def failure(error: Exception, model: str, x: Tensor) -> ModelFailure:
+    kind = ModelOutOfMemory if isinstance(error, torch.OutOfMemoryError) else ModelFailure
+    return kind(f"The model {model} failed on an input of {dimensions(x.shape)} ({own_cause(error)}).")
+
+
+def own_cause(error: BaseException) -> str:
+    """TorchScript puts the cause last, after a traceback of its own."""
+    return str(error).strip().splitlines()[-1].rstrip(".") if "TorchScript interpreter" in str(error) else cause(error)
+
+
+def tensors_in(output: Any, place: str = "", depth: int = 3) -> dict[str, Tensor]:
+    """By place, such as "0", "logits" or "1.logits"; a bare tensor's is ""."""
+    if isinstance(output, Tensor | fx.Proxy):
+        return {place: output}  # type: ignore[dict-item]
+    if isinstance(output, Mapping):
+        parts = dict(output)
+    elif isinstance(output, tuple | list):
+        parts = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    else:
+        names = [*getattr(output, "__dict__", ()), *getattr(output, "__slots__", ()), *LOGIT_NAMES]
+        parts = {name: getattr(output, name, None) for name in names if output is not None}
+    found: dict[str, Tensor] = {}
+    for name, part in parts.items() if depth else ():
+        found |= tensors_in(part, f"{place}.{name}" if place else str(name), depth - 1)
+    return found
+
+
+def as_rows(logits: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
+    """Undo a final squeeze, and give a single output, which speaks for class 1, a column for class 0."""
+    if logits.ndim < 2 and (x.shape[0] == 1 or logits.numel() == x.shape[0]):
+        logits = logits.reshape(x.shape[0], -1)
+    if logits.ndim == 2 and logits.shape[1] == 1:
+        return torch.cat([1 - logits if sigmoid else torch.zeros_like(logits), logits], 1)
+    return logits
