@@ -48,6 +48,8 @@ class FoldedCopy(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.channels_last = channels_last
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+            raise ModelError("The state of a TorchScript program cannot be watched.")
         self.name = getattr(model, "name", type(model).__name__)
         network = copy.deepcopy(model).eval()
         for parameter in network.parameters():

@@ -63,9 +63,8 @@ def _state(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     if isinstance(value, _PLAIN):
         yield value
     elif isinstance(value, Tensor):
-        if not isinstance(value, nn.Parameter):
-            small = value.is_cpu and value.numel() <= 16
-            yield repr(value.tolist()) if small else (id(value), 0 if value.is_inference() else value._version)
+        small = value.is_cpu and value.numel() <= 16
+        yield repr(value.tolist()) if small else (id(value), 0 if value.is_inference() else value._version)
     elif isinstance(value, np.ndarray | np.generic):
         yield value.tobytes() if value.size <= _MOST_VALUES else id(value)
     elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random | torch.Generator):

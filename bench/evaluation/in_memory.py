@@ -91,7 +91,8 @@ def _borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model in eval mode, to be frozen for the while; a copy, if it must move, become fp32 or get its shapes."""
     tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
     if any(is_lazy(t) or t.dtype != torch.float32 or t.device != device or t.is_inference() for t in tensors):
-        model = copy.deepcopy(model).float().to(device)
+        lazy = {id(buffer): nn.UninitializedBuffer() for buffer in model.buffers() if is_lazy(buffer)}  # not copyable
+        model = copy.deepcopy(model, lazy).float().to(device)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = [
         (layer, name, buffer, buffer.clone())

@@ -98,7 +98,7 @@ def test_extra_data_is_matched_by_name(tmp_path, save_folder, pictures, labels, 
     save_folder(tmp_path / "main/train")
     extra = save_folder(tmp_path / "extra", ("Eel", "dog", "dog"), pictures[:2])
     assert load_extra(extra, (3, 16, 16), load_dataset(str(tmp_path / "main"))).labels.tolist() == [1, 2]
-    with pytest.raises(UsageError, match="2 class folders.*3 classes with no names"):
+    with pytest.raises(UsageError, match=r"2 class folders.*3 classes with no names"):
         load_extra(extra, (3, 16, 16), load_dataset(npz(x_train=pictures, y_train=labels)))
     with pytest.raises(UsageError, match="does not know: 'emu'"):
         load_extra(

@@ -80,9 +80,10 @@ PROGRAMS = {
 def test_programs_in_memory_and_in_files(kind, files, capfd):
     program = PROGRAMS[kind](files.model, files.x)
     (torch.export.save if "exported" in kind else torch.jit.save)(program, "program.pt2")
-    assert_exact(bench.evaluate(program, files.x, files.y, **THREAT))
+    exact = exactly_robust(files.model, files.x, files.y, "linf")
+    assert bench.evaluate(program, files.x, files.y, **THREAT).outcomes["fast"] == exact
     given = files.given | THREAT | {"arch": None}
-    assert_exact(bench.evaluate_checkpoint("program.pt2", trust_pickle=True, **given))
+    assert bench.evaluate_checkpoint("program.pt2", trust_pickle=True, **given).outcomes["fast"] == exact
     with pytest.raises(bench.UsageError, match="--trust-pickle"):
         bench.evaluate_checkpoint("program.pt2", **given)
     with pytest.raises(bench.UsageError, match=r"^[^\n]*inputs of 1×6×5[^\n]*$"):

@@ -258,7 +258,8 @@ def test_a_layer_outside_the_network_is_never_left_out(network, save):
 
 
 def test_a_pickle_from_a_script_or_an_absent_package_says_how_to_go_on(repository, save, assert_loads_as, monkeypatch):
-    script = "from torch import nn\nclass Net(nn.Sequential):\n    def __init__(self): super().__init__(nn.Flatten(), nn.Linear(3072, 10))\n"
+    script = "from torch import nn\nclass Net(nn.Sequential):\n"
+    script += "    def __init__(self): super().__init__(nn.Flatten(), nn.Linear(3072, 10))\n"
     (repository / "train.py").write_text(script)
     for name in ("gone_package", "__main__"):
         with monkeypatch.context() as patch:

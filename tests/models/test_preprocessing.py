@@ -1,6 +1,7 @@
 """Our reading of image files, held against the transforms of the libraries that the models come from."""
 
 from dataclasses import astuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ def test_every_imagenet_entry_of_the_zoo(robustbench, monkeypatch):
         with torch.device("meta"):
             return create(*arguments, **options)
 
+    monkeypatch.setattr(torch, "linspace", partial(torch.linspace, device="cpu"))  # timm reads its values
     monkeypatch.setattr(timm, "create_model", without_weights)
     formats = set()
     for threat, models in dicts[enums.BenchmarkDataset.imagenet].items():
