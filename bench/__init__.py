@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bench.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from bench.comparing import compare
     from bench.evaluation.checkpoints import evaluate_checkpoint
     from bench.evaluation.in_memory import evaluate
     from bench.leaderboards.record import Result
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "RunError",
     "UsageError",
+    "compare",
     "evaluate",
     "evaluate_checkpoint",
     "leaderboard",
@@ -32,6 +34,7 @@ __all__ = [
 # Imported on first use, because torch takes seconds to load.
 _HOMES = {
     "Result": "leaderboards.record",
+    "compare": "comparing",
     "evaluate": "evaluation.in_memory",
     "evaluate_checkpoint": "evaluation.checkpoints",
     "leaderboard": "ranking",

@@ -9,8 +9,14 @@ from bench.errors import UsageError
 from bench.files import write_file, write_json
 from bench.leaderboards.boards import Board, make_boards
 from bench.leaderboards.render import render_files, robustbench
+from bench.leaderboards.render.plots import Plot, board_plots
 from bench.leaderboards.render.summary import summarise
-from bench.leaderboards.store import PREFERENCES, SUFFIX, read_results
+from bench.leaderboards.selection import rows_meant
+from bench.leaderboards.store import PREFERENCES, SUFFIX, read_preferences, read_results
+from bench.leaderboards.text import digest
+from bench.wording import guess_or_choices, listing
+
+_PLOT_SIGNATURE = "bench-plot-"
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,34 @@ def remember(folder: Path, baseline: str | None = None, names: Mapping[str, str]
         write_json(folder / PREFERENCES, {"baseline": baseline, "names": dict(names or {})})
 
 
-def leaderboard(paths: Sequence[Path | str], out: Path | str | None = None, *, check: bool = False) -> Report:
+def leaderboard(
+    paths: Sequence[Path | str],
+    out: Path | str | None = None,
+    *,
+    check: bool = False,
+    baseline: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Report:
     """Rank the results in `paths` (files, or folders to search) and, given `out`, write every format there.
 
+    Every row is held against the one that `baseline` picks, and `names` gives rows names to display.
     With `check`, nothing is written and the report lists the files in `out` that are stale.
     A damaged result raises `ResultError` before anything is written.
     """
     if check and out is None:
         raise UsageError("Checking needs the folder that holds the generated files.")
-    results = read_results([Path(path) for path in paths])
+    places = [Path(path) for path in ([paths] if isinstance(paths, Path | str) else paths)]
+    results = read_results(places)
     if not results:
         raise UsageError(
-            f"No *{SUFFIX} files in {', '.join(map(str, paths))}. Run `bench eval` or `bench sweep` first."
+            f"No *{SUFFIX} files in {', '.join(map(str, places))}. Run `bench eval` or `bench sweep` first."
         )
-    boards = make_boards(results)
+    remembered = read_preferences(places)
+    boards = make_boards(
+        results, str(baseline) if baseline else remembered.baseline, remembered.names | dict(names or {})
+    )
+    for words in filter(None, [baseline, *(names or {})]):
+        _check_picks_a_row(str(words), boards)
     if out is None:
         return Report(boards)
 
@@ -54,12 +74,37 @@ def leaderboard(paths: Sequence[Path | str], out: Path | str | None = None, *, c
         raise UsageError(f"{out} is a file; the leaderboard needs a folder.")
     files = {out / name: content for name, content in render_files(boards).items()}
     changed = [path for path, content in files.items() if not path.is_file() or path.read_bytes() != content]
-    others = sorted(set(out.glob(robustbench.PATTERN)) - files.keys())
-    left_over = [path for path in others if robustbench.SIGNATURE.encode() in path.read_bytes()]
+    # A PDF's bytes change with Matplotlib's version, so it is held to the data that it was drawn from.
+    plots = {out / plot.file: plot for board in boards for plot in board_plots(board)}
+    undrawn = [path for path, plot in plots.items() if not _holds(path, _signature(plot))]
+    ours = {robustbench.PATTERN: robustbench.SIGNATURE, "plots/*.pdf": _PLOT_SIGNATURE}
+    others = [(path, mark) for pattern, mark in ours.items() for path in sorted(out.glob(pattern))]
+    left_over = [path for path, mark in others if path not in files and path not in plots and _holds(path, mark)]
     if check:
-        return Report(boards, out, stale=changed + left_over)
+        return Report(boards, out, stale=changed + undrawn + left_over)
     for path in changed:
         write_file(path, files[path])
+    for path in undrawn:
+        from bench.figures import save_plot  # Matplotlib is slow to import
+
+        save_plot(path, plots[path], _signature(plots[path]))
     for path in left_over:
         path.unlink()
-    return Report(boards, out, written=list(files), removed=left_over)
+    return Report(boards, out, written=[*files, *plots], removed=left_over)
+
+
+def _check_picks_a_row(words: str, boards: Sequence[Board]) -> None:
+    meant = [rows_meant(words, board.rows) for board in boards]
+    if several := next((rows for rows in meant if len(rows) > 1), None):
+        raise UsageError(f"{words!r} fits several rows: {listing([row.label for row in several])}. Give one of these.")
+    if not any(meant):
+        labels = dict.fromkeys(row.name for board in boards for row in board.rows)
+        raise UsageError(f"There is no row {words!r}. {guess_or_choices(words, labels)}")
+
+
+def _signature(plot: Plot) -> str:
+    return _PLOT_SIGNATURE + digest(repr(plot))
+
+
+def _holds(path: Path, signature: str) -> bool:
+    return path.is_file() and signature.encode() in path.read_bytes()

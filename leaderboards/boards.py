@@ -1,22 +1,42 @@
 """Boards: the rows that share their test examples and threat, ranked."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from bench.norms import NORMS
-from bench.wording import counted
+from bench.wording import counted, listing
 
-from .comparisons import Comparison, FastAudit, audit_fast_attack, compare_optimisers
-from .entries import Entry, grouped, merge
+from .cautions import measurement_warnings
+from .checkpoints import Checkpoint, grouped, merge
+from .comparisons import Comparer, Comparison
+from .criterion import Criterion, judged
+from .fairness import fairness_warnings
+from .optimisers import compare_optimisers
+from .protocols import AUDITED, CLEAN, REFERENCE
 from .record import Result
 from .rows import Row, make_rows
+from .selection import rows_meant
 from .text import digest, radius, slug
 
-STRONGEST_FIRST = ("autoattack", "fast", "pgd20")
-FULL_EPOCHS = 200
+Made = TypeVar("Made")
+PAPERS_EPOCHS, PAPERS_DATA = 200, ("cifar10", "cifar100")
 
 
 @dataclass(frozen=True)
+class FastAudit:
+    """Counts of examples, summed over the models that met both attacks."""
+
+    models: int
+    autoattack_breaks: int
+    missed: int
+    added: int
+
+
+@dataclass(frozen=True, eq=False)
 class Board:
     data: str
     data_sha256: str
@@ -24,72 +44,140 @@ class Board:
     examples: int
     norm: str
     eps: float
-    ranked_by: str | None  # None if no attack covers every example of every row
+    criterion: Criterion | None  # None if no attack covers every example of every row
     rows: list[Row]  # best first, flagged ones last
-    comparisons: list[Comparison]
-    fast_audit: FastAudit | None
+    baseline_words: str | None  # by which the user picked a baseline
 
     @property
     def id(self) -> str:
         return f"{slug(self.data)}-{self.norm}-{digest(self.data_sha256, self.eps)}"
 
     @property
+    def threat(self) -> str:
+        return f"{NORMS[self.norm].symbol}, ε = {radius(self.eps)}"
+
+    @property
     def title(self) -> str:
-        return f"{self.data}, {NORMS[self.norm].symbol}, ε = {radius(self.eps)}"
+        return f"{self.data}, {self.threat}"
 
     @property
-    def entries(self) -> list[Entry]:
-        return [entry for row in self.rows for entry in row.entries]
+    def data_key(self) -> str:
+        """The spelling that published figures use: CIFAR-10.npz holds cifar10."""
+        return re.sub(r"[-_ ]", "", self.data.lower())
 
     @property
-    def autoattack_standard(self) -> bool:
-        return all(row.autoattack_standard for row in self.rows)
+    def ranked_by(self) -> str | None:
+        return self.criterion.key if self.criterion else None
 
     @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [checkpoint for row in self.rows for checkpoint in row.checkpoints]
+
+    @cached_property
+    def candidates(self) -> list[Row]:
+        """The rows that the user's words for the baseline fit."""
+        return rows_meant(self.baseline_words, self.rows) if self.baseline_words else []
+
+    @property
+    def baseline(self) -> Row:
+        return self.candidates[0] if len(self.candidates) == 1 else self.rows[0]
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        return self.against(self.baseline)
+
+    def named(self, baseline: Row) -> bool:
+        return self.candidates == [baseline]
+
+    def family(self, baseline: Row) -> int:
+        """A baseline picked in sight of the results, such as the top row, could have been any row: all pairs count."""
+        sound = sum(not row.flags for row in self.rows)
+        return max(sound - 1 if self.named(baseline) else sound * (sound - 1) // 2, 1)
+
+    def against(self, baseline: Row) -> list[Comparison]:
+        if not self._comparer:
+            return []
+        family = self.family(baseline)
+        return [self._comparer.compare(row, baseline, family) for row in self.rows if row is not baseline]
+
+    @cached_property
+    def _comparer(self) -> Comparer | None:
+        return Comparer(self.rows, self.ranked_by) if self.ranked_by else None
+
+    @cached_property
+    def optimisers(self) -> list[Comparison]:
+        return compare_optimisers(self.rows, self.ranked_by) if self.ranked_by else []
+
+    @cached_property
+    def fast_audit(self) -> FastAudit | None:
+        both = [own.outcomes for own in self.checkpoints if {AUDITED, REFERENCE} <= own.outcomes.keys()]
+        breaks = missed = added = 0
+        for outcomes in both:
+            reached = len(outcomes[REFERENCE])
+            clean, fast, reference = (int(outcomes[key][:reached], 2) for key in (CLEAN, AUDITED, REFERENCE))
+            breaks += (clean & ~reference).bit_count()
+            missed += (clean & ~reference & fast).bit_count()
+            added += (clean & reference & ~fast).bit_count()
+        return FastAudit(len(both), breaks, missed, added) if both else None
+
+    @cached_property
     def warnings(self) -> list[str]:
         """What a reader must know before quoting the board."""
-        warnings = list(self.data_notes)
-        if self.ranked_by == "pgd20":
-            warnings.append(
-                "Ranked by PGD-20 alone, which can overstate robustness. "
-                "Evaluate every row with --suite fast or --suite standard before quoting this order."
-            )
-        if self.ranked_by is None:
-            warnings.append("Not ranked: no attack covers every example of every row.")
-        epochs = [row.settings.get("epochs") for row in self.rows]
-        if short := sorted({count for count in epochs if isinstance(count, int) and count < FULL_EPOCHS / 2}):
+        warnings = [*self.data_notes, *measurement_warnings(self.rows, self.criterion)]
+        if self.baseline_words and len(self.candidates) != 1 and len(self.rows) > 1:
+            fits = listing([row.name for row in self.candidates]) or "no row here"
+            warnings.append(f"The baseline “{self.baseline_words}” fits {fits}, so the top row stands in.")
+        warnings += fairness_warnings(self.rows, [*self.comparisons, *self.optimisers])
+        epochs = [pair.row.settings.get("epochs") for pair in self.optimisers if self.data_key in PAPERS_DATA]
+        if short := sorted({count for count in epochs if isinstance(count, int) and count < PAPERS_EPOCHS / 2}):
             span = f"{short[0]} to " * (len(short) > 1) + counted(short[-1], "epoch")
             warnings.append(
-                f"Runs of {span} are far shorter than the {FULL_EPOCHS}-epoch recipe for the ENGM paper's table: "
+                f"Runs of {span} are far shorter than the {PAPERS_EPOCHS}-epoch recipe for the ENGM paper's table: "
                 "they can neither confirm nor refute the paper."
             )
         return warnings
 
 
-def make_boards(results: Sequence[Result]) -> list[Board]:
+def per_board(work: Callable[[Board], Made]) -> Callable[[Board], Made]:
+    """Remember what several formats need, for as long as its board lives."""
+    made: WeakKeyDictionary[Board, Made] = WeakKeyDictionary()
+
+    @wraps(work)
+    def remembered(board: Board) -> Made:
+        if board not in made:
+            made[board] = work(board)
+        return made[board]
+
+    return remembered
+
+
+def make_boards(
+    results: Sequence[Result], baseline: str | None = None, names: Mapping[str, str] | None = None
+) -> list[Board]:
+    boards = []
     groups = grouped(results, lambda r: (r.data.sha256, r.examples, r.threat.norm, float(r.threat.eps)))
-    boards = [_make_board(same, *key) for key, same in groups.items()]
+    for (sha256, examples, norm, eps), same in groups.items():
+        criterion, checkpoints = judged(merge(same), examples, eps)
+        rows = _ranked(_with_names(make_rows(checkpoints), names or {}), criterion)
+        data, notes = min(r.data.name for r in same), sorted({r.data.note for r in same} - {""})
+        boards.append(Board(data, sha256, notes, examples, norm, eps, criterion, rows, baseline))
     return sorted(boards, key=lambda board: (board.data, board.norm, board.eps, -board.examples, board.data_sha256))
 
 
-def _make_board(results: Sequence[Result], sha256: str, examples: int, norm: str, eps: float) -> Board:
-    entries = merge(results)
-    candidates = STRONGEST_FIRST if eps else ("clean",)
-    attack = next((key for key in candidates if all(len(e.outcomes.get(key, "")) == examples for e in entries)), None)
-    rows = _ranked(make_rows(entries), attack)
-    name = min(result.data.name for result in results)
-    notes = sorted({result.data.note for result in results} - {""})
-    comparisons = compare_optimisers(rows, attack) if attack else []
-    return Board(name, sha256, notes, examples, norm, eps, attack, rows, comparisons, audit_fast_attack(entries))
+def _with_names(rows: Sequence[Row], names: Mapping[str, str]) -> list[Row]:
+    """A name is given only where it picks one row, so that no two rows look alike."""
+    given = {meant[0]: name for words, name in names.items() if len(meant := rows_meant(words, rows)) == 1}
+    return [replace(row, display_name=given[row]) if row in given else row for row in rows]
 
 
-def _ranked(rows: Sequence[Row], attack: str | None) -> list[Row]:
+def _ranked(rows: Sequence[Row], criterion: Criterion | None) -> list[Row]:
     """Equal accuracies share a rank; flagged rows get none."""
-    if attack is None:
+    if criterion is None:
         return sorted(rows, key=lambda row: (bool(row.flags), row.label))
-    order = sorted(rows, key=lambda r: (bool(r.flags), -r.scores[attack].mean, -r.scores["clean"].mean, r.label))
+    key = criterion.key
+    order = sorted(rows, key=lambda r: (bool(r.flags), -r.scores[key].mean, -r.scores[CLEAN].mean, r.label))
     ranks: dict[float, int] = {}
     return [
-        row if row.flags else replace(row, rank=ranks.setdefault(row.scores[attack].mean, place))
+        row if row.flags else replace(row, rank=ranks.setdefault(row.scores[key].mean, place))
         for place, row in enumerate(order, start=1)
     ]

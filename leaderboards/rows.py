@@ -1,55 +1,77 @@
 """Rows: the seeds of one training recipe, or one outside checkpoint."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .entries import Entry, Recipe, grouped, recipe
+from .checkpoints import Checkpoint, grouped
 from .intervals import Score, Spread, score, spread
-from .labels import describe, method_name
-from .record import Flag, TrainingInfo
+from .labels import describe, piece_name
+from .recipes import Recipe, Settings, settings_of
+from .record import Flag, SearchInfo, TrainingInfo
+from .text import digest, slug
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
-    entries: list[Entry]  # one per seed
-    recipe: Recipe
+    checkpoints: list[Checkpoint]  # one per seed
     details: list[str]  # what tells it from the board's other rows
     repeat: bool = False  # further weights of a seed that another row counts
     rank: int | None = None
+    display_name: str = ""
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.checkpoints[0].recipe
 
     @cached_property
-    def settings(self) -> dict[str, object]:
-        return dict(sorted(self.recipe, key=lambda item: item[0]))
+    def settings(self) -> Settings:
+        return settings_of(self.runs[0]) if self.runs else {}
 
     @property
     def method(self) -> str:
-        return method_name(str(self.settings["method"])) if "method" in self.settings else self.entries[0].name
+        return piece_name(str(self.settings["method"])) if "method" in self.settings else self.checkpoints[0].name
 
     @property
     def outer(self) -> str:
-        return str(self.settings.get("outer", "")).upper().replace("-FAST", "-fast")
+        return piece_name(str(self.settings.get("outer", "")))
 
     @property
     def suffix(self) -> str:
         return f" ({', '.join(self.details)})" if self.details else ""
 
-    @property
+    @cached_property
     def label(self) -> str:
         return self.method + (f" + {self.outer}" if self.outer else "") + self.suffix
 
     @property
+    def name(self) -> str:
+        return self.display_name or self.label
+
+    @cached_property
+    def id(self) -> str:
+        return f"{slug(self.label)}-{digest(self.label)[:4]}"
+
+    @cached_property
     def runs(self) -> list[TrainingInfo]:
-        return [entry.training for entry in self.entries if entry.training]
+        return [seed.training for seed in self.checkpoints if seed.training]
 
     @property
+    def search(self) -> SearchInfo | None:
+        return next((run.search for run in self.runs if run.search), None)
+
+    @property
+    def tuned(self) -> Settings:
+        return self.search.chosen if self.search else {}
+
+    @cached_property
     def flags(self) -> list[Flag]:
-        return list(dict.fromkeys(flag for entry in self.entries for flag in entry.flags))
+        return list(dict.fromkeys(flag for seed in self.checkpoints for flag in seed.flags))
 
     @property
     def autoattack_standard(self) -> bool:
-        return all(entry.autoattack_standard for entry in self.entries)
+        return all(seed.autoattack_standard for seed in self.checkpoints)
 
     @property
     def overfit(self) -> Spread | None:
@@ -66,33 +88,56 @@ class Row:
     @cached_property
     def scores(self) -> dict[str, Score]:
         """Each attack that ran, on the examples that it reached in every seed it ran on."""
-        attacks = sorted({attack for entry in self.entries for attack in entry.outcomes})
-        ran = {attack: [e.outcomes[attack] for e in self.entries if attack in e.outcomes] for attack in attacks}
+        attacks = sorted({attack for seed in self.checkpoints for attack in seed.outcomes})
+        ran = {attack: [e.outcomes[attack] for e in self.checkpoints if attack in e.outcomes] for attack in attacks}
         return {attack: score([kept[: min(map(len, ran[attack]))] for kept in ran[attack]]) for attack in attacks}
+
+    def protocols(self, attack: str) -> list[str]:
+        return sorted({seed.protocols[attack] for seed in self.checkpoints if attack in seed.protocols})
 
     def score_on(self, attack: str, examples: int) -> Score | None:
         """Accuracy on the first examples, over the seeds on which the attack went that far."""
-        outcomes = [entry.outcomes.get(attack, "")[:examples] for entry in self.entries]
+        outcomes = [seed.outcomes.get(attack, "")[:examples] for seed in self.checkpoints]
         complete = [kept for kept in outcomes if len(kept) == examples]
         return score(complete) if complete else None
 
 
-def make_rows(entries: Sequence[Entry]) -> list[Row]:
-    recipes = grouped(entries, lambda entry: recipe(entry.training))
-    rows = [Row([entry], frozenset(), []) for entry in recipes.pop(frozenset(), [])]
-    for shared, details in describe(list(recipes)).items():
-        by_seed = grouped(recipes[shared], lambda entry: str(entry.seed))
+def make_rows(checkpoints: Sequence[Checkpoint]) -> list[Row]:
+    recipes = grouped(checkpoints, lambda checkpoint: checkpoint.recipe)
+    rows = [Row([checkpoint], []) for checkpoint in recipes.pop(frozenset(), [])]
+    further = []
+    for same in recipes.values():
+        by_seed = grouped(same, lambda checkpoint: str(checkpoint.seed))
         seeds = [by_seed[seed] for seed in sorted(by_seed, key=lambda seed: (len(seed), seed))]
-        rows.append(Row([first for first, *_ in seeds], shared, details))
-        for entry in (entry for _, *others in seeds for entry in others):
-            assert entry.training
-            which = [f"seed {entry.seed}", f"epoch {entry.training.epoch}", _weights(entry)]
-            rows.append(Row([entry], shared, details + which, repeat=True))
-    for tell in (_weights, lambda entry: f"{entry.model.arch}, normalisation {entry.model.normalization}"):
+        rows.append(Row([first for first, *_ in seeds], []))
+        further += [checkpoint for _, *others in seeds for checkpoint in others]
+    rows = labelled(rows)
+    details = {row.recipe: row.details for row in rows}
+    for checkpoint in further:
+        assert checkpoint.training
+        which = [f"seed {checkpoint.seed}", f"epoch {checkpoint.training.epoch}", _weights(checkpoint)]
+        rows.append(Row([checkpoint], details[checkpoint.recipe] + which, repeat=True))
+    tellers: list[Callable[[Checkpoint], str]] = [
+        _weights,
+        lambda first: f"{first.model.arch}, normalisation {first.model.normalization}",
+        lambda first: f"code {first.code.get('network', 'unknown')[:6]}",
+    ]
+    for tell in tellers:
         uses = Counter(row.label for row in rows)
-        rows = [replace(r, details=[*r.details, tell(r.entries[0])]) if uses[r.label] > 1 else r for r in rows]
+        rows = [replace(r, details=[*r.details, tell(r.checkpoints[0])]) if uses[r.label] > 1 else r for r in rows]
     return rows
 
 
-def _weights(entry: Entry) -> str:
-    return f"weights {entry.model.sha256[:8]}"
+def labelled(rows: Sequence[Row]) -> list[Row]:
+    """Values that a search chose join a label only where it would otherwise equal another."""
+    trained = [row for row in rows if row.runs]
+    examples = [max(row.checkpoints, key=lambda own: bool(own.training and own.training.search)) for row in trained]
+    short = [replace(row, details=details) for row, details in zip(trained, describe(examples), strict=True)]
+    uses = Counter(row.label for row in short)
+    full = describe(examples, in_full=True) if len(uses) < len(short) else [[]] * len(short)
+    named = (row if uses[row.label] == 1 else replace(row, details=own) for row, own in zip(short, full, strict=True))
+    return [next(named) if row.runs else row for row in rows]
+
+
+def _weights(checkpoint: Checkpoint) -> str:
+    return f"weights {checkpoint.model.sha256[:8]}"

@@ -1,11 +1,30 @@
 """Finding the row that a user means."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from math import isclose
+from pathlib import PurePath
 from typing import Any
+
+from .rows import Row
+
+
+def rows_meant(words: str, rows: Sequence[Row]) -> list[Row]:
+    """By a row's name or label, else by the name or folder of one of its runs, else by its settings."""
+
+    def squeezed(text: str) -> str:
+        return "".join(text.casefold().split())
+
+    path = PurePath(words)
+    return (
+        [row for row in rows if words == row.label]
+        or [row for row in rows if words == row.name]
+        or [row for row in rows if squeezed(words) in (squeezed(row.name), squeezed(row.label))]
+        or [row for row in rows if any(own.name in (words, path.name) for own in row.checkpoints)]
+        or [row for row in rows if not row.repeat and describes(words, row.settings)]
+    )
 
 
 def describes(words: str, settings: Mapping[str, Any]) -> bool:

@@ -3,7 +3,10 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from bench.errors import ResultError
 
@@ -11,6 +14,24 @@ from .record import Result
 
 SUFFIX = ".result.json"
 PREFERENCES = "board.json"
+
+
+@dataclass(frozen=True)
+class Preferences:
+    baseline: str | None = None
+    names: dict[str, str] = field(default_factory=dict)  # display names, by the words that pick a row
+
+
+def read_preferences(paths: Sequence[Path]) -> Preferences:
+    """What the folders' `board.json` files say. The first folder wins."""
+    found = Preferences()
+    for file in (path / PREFERENCES for path in paths if (path / PREFERENCES).is_file()):
+        try:
+            own = msgspec.convert(json.loads(file.read_bytes()), Preferences)
+        except (OSError, ValueError, msgspec.ValidationError) as error:
+            raise ResultError(f"Cannot use {file}: {error}.") from error
+        found = Preferences(found.baseline or own.baseline, own.names | found.names)
+    return found
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:

@@ -4,7 +4,12 @@ import hashlib
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+
+from bench.errors import UsageError
+from bench.pieces.naming import Piece, is_own, piece_from
 
 
 def plain(text: str) -> str:
@@ -27,7 +32,25 @@ def radius(eps: float) -> str:
     return f"{round(levels)}/255" if 0 < eps < 1 and math.isclose(levels, round(levels)) else f"{eps:g}"
 
 
+def own_piece(spec: object) -> Piece | None:
+    """None for a built-in name."""
+    with suppress(UsageError):
+        return piece_from(spec) if is_own(spec) else None
+    return None
+
+
+def piece_label(spec: object) -> str:
+    return piece.label if (piece := own_piece(spec)) else str(spec)
+
+
+def piece_target(spec: object) -> str:
+    """Without its folder and its parameters."""
+    return piece_label(piece.target if (piece := own_piece(spec)) else spec)
+
+
 def setting(key: str, value: Any) -> str:
+    if key == "arch":
+        return piece_label(value)
     if isinstance(value, float):
         return radius(value) if key in ("eps", "step") else f"{value:g}"
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -35,6 +58,10 @@ def setting(key: str, value: Any) -> str:
 
 def signed(points: float) -> str:
     return f"{points:+z.2f}".replace("-", "−")
+
+
+def joined(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
 
 
 def duration(seconds: float) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 WIDE = 110  # terminal columns from which every table column is shown
 ROWS = 60  # the files have the rest
-NAME = 11  # the least width that a name is folded to
+NAME = 15  # the least width that a name is folded to
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +28,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--out", type=Path, help="the folder for the tables and page (default: <first path>/leaderboard)"
+    )
+    parser.add_argument("--baseline", metavar="ROW", help="the row that all others are held against (the top one)")
+    parser.add_argument(
+        "--name", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help="display a row under this name"
     )
     parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if the files are stale")
 
@@ -39,7 +43,7 @@ def run(args: Namespace) -> int:
 
     first = args.paths[0]
     out = args.out or (first.parent if first.is_file() else first) / "leaderboard"
-    report = leaderboard(args.paths, out, check=args.check)
+    report = leaderboard(args.paths, out, check=args.check, baseline=args.baseline, names=dict(args.name))
     console = Console(stderr=args.json)
     if args.check:
         lines = [f"Stale: {path}" for path in report.stale]
@@ -53,22 +57,24 @@ def run(args: Namespace) -> int:
 
 
 def show(report: Report, console: Console) -> None:
-    from bench.leaderboards.render.measured import measured_tables
+    from bench.leaderboards.render.profile import threat_tables
     from bench.leaderboards.render.published import published_tables
+    from bench.leaderboards.render.tables import board_tables
 
     for board in report.boards:
-        ranking, *differences = measured_tables(board)
-        _show_table(ranking.top(ROWS), console, board.warnings)
-        for table in [
-            *(table.top(ROWS) for table in differences),
-            *(table.top(8) for table in published_tables(board)),
-        ]:
-            _show_table(table, console, [])
+        ranking, *others = board_tables(board)
+        show_table(ranking.top(ROWS), console, board.warnings)
+        for table in [*(table.top(ROWS) for table in others), *(table.top(8) for table in published_tables(board))]:
+            show_table(table, console)
+    for table in threat_tables(report.boards):
+        show_table(table.top(ROWS), console)
     if report.out and report.written:
-        console.out(f"\nWrote {report.out / 'index.html'}, with Markdown, LaTeX, CSV and JSON.", highlight=False)
+        console.out(
+            f"\nWrote {report.out / 'index.html'}, with Markdown, LaTeX, CSV, JSON and PDF plots.", highlight=False
+        )
 
 
-def _show_table(table: Table, console: Console, warnings: list[str]) -> None:
+def show_table(table: Table, console: Console, warnings: Sequence[str] = ()) -> None:
     from rich.text import Text
 
     from bench.leaderboards.text import plain
@@ -120,8 +126,8 @@ def _texts(column: Column, stacked: bool) -> list[Text]:
     from bench.leaderboards.text import plain
 
     space = "\n" if stacked else " "
-    texts = [Text(column.heading.replace(" ", space))]
-    for cell in column.cells:
-        aside = space + plain(cell.aside) if cell.aside else ""
-        texts.append(Text.assemble((plain(cell.text), "bold" if cell.best else ""), (aside, "dim")))
+    texts = [Text(plain(column.heading).replace(" ", space))]
+    for field in column.fields:
+        aside = space + plain(field.aside) if field.aside else ""
+        texts.append(Text.assemble((plain(field.text), "bold" if field.best else ""), (aside, "dim")))
     return texts

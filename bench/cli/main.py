@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from bench import __version__
-from bench.cli import demo, evaluate, leaderboard, speed, status, sweep, train
+from bench.cli import compare, demo, evaluate, leaderboard, speed, status, sweep, train
 from bench.cli.pipes import outliving_closed_pipes
 from bench.errors import RunError, UsageError
 from bench.wording import guess_or_choices
@@ -19,6 +19,7 @@ _COMMANDS = {
     "eval": evaluate,
     "sweep": sweep,
     "status": status,
+    "compare": compare,
     "leaderboard": leaderboard,
     "speed": speed,
 }

@@ -7,16 +7,17 @@ from .latex import latex_text
 from .markdown import markdown_text
 from .page import page_text
 from .robustbench import robustbench_files
-from .summary import csv_text, json_text, summarise
+from .summary import csv_text, json_text, seeds_csv_text, summarise
 
 
 def render_files(boards: Sequence[Board]) -> dict[str, bytes]:
-    """Every output, by its path inside the output folder."""
+    """Every output but the plots, by its path inside the output folder."""
     texts = {
         "index.html": page_text(boards),
         "leaderboard.md": markdown_text(boards),
         "leaderboard.tex": latex_text(boards),
         "leaderboard.csv": csv_text(boards),
+        "leaderboard-seeds.csv": seeds_csv_text(boards),
         "leaderboard.json": json_text(summarise(boards)),
         **robustbench_files(boards),
     }

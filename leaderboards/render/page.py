@@ -1,41 +1,48 @@
 """Boards as one HTML page that needs no network."""
 
 import json
-import math
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from bench.wording import counted
 
 from ..boards import Board
+from ..commands import commands_of
+from ..comparisons import Comparison
 from ..rows import Row
 from ..text import setting
-from .measured import HEADINGS, attack_name, measured_tables
+from .columns import heading
+from .differences import baseline_table
+from .latex import PREAMBLE, board_latex
+from .plots import board_plots, history_curve
+from .profile import threat_tables
 from .published import published_tables
+from .ranking import ranking_table
+from .table import Table
+from .tables import further_tables
 
-CURVES = {"val_robust": 10, "val_clean": 10, "loss": 1000}  # rounded to tenths and thousandths
+_MOST_PAIRS = 1600  # of a board; beyond 40 rows, only the top ones are offered as baselines
+_HISTORY = {"val_robust": 1, "val_clean": 1, "loss": 3}  # with the decimals kept
 
 
 def page_text(boards: Sequence[Board]) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    methods = sorted({row.method for board in boards for row in board.rows if row.runs})
-    plots = json.dumps([_plot_data(board, methods) for board in boards], separators=(",", ":"), allow_nan=False)
+    helpers = [commands_of, counted, further_tables, heading, published_tables, ranking_table, setting]
+    views = [_views(board) for board in boards]
+    data = json.dumps(list(map(_data, boards, views)), separators=(",", ":"), allow_nan=False)
     return environment.from_string(_template("page.html")).render(
         boards=boards,
+        views=views,
+        threats=list(threat_tables(boards)),
         style=_template("page.css"),
         script=_template("charts.js") + _template("page.js"),
-        plots=plots.replace("<", "\\u003c"),  # a name must not close the script element
-        measured_tables=measured_tables,
-        published_tables=published_tables,
-        headings=HEADINGS,
-        counted=counted,
-        setting=setting,
+        data=data.replace("<", "\\u003c"),  # a name must not close the script element
+        **{helper.__name__: helper for helper in helpers},
     )
 
 
@@ -44,38 +51,25 @@ def _template(name: str) -> str:
     return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
 
 
-def _plot_data(board: Board, methods: list[str]) -> dict[str, Any]:
-    def point(row: Row) -> dict[str, Any]:
-        robust = row.scores[board.ranked_by or "best_known"]
-        return {
-            "label": row.label,
-            "method": row.method if row.runs else "Outside checkpoint",
-            "colour": methods.index(row.method) if row.runs else None,
-            "outer": row.outer,
-            "flagged": bool(row.flags),
-            "clean": round(row.scores["clean"].mean, 2),
-            "robust": [round(value, 2) for value in (robust.mean, robust.low, robust.high)],
-            "curves": _mean_curves(row),
-        }
+def _views(board: Board) -> list[tuple[Row, Table, list[Comparison]]]:
+    """The differences from each baseline that the reader may pick, so that the page computes no statistics."""
+    offered = [row for row in board.rows if not row.flags][: max(_MOST_PAIRS // len(board.rows), 1)]
+    against = {row: board.against(row) for row in board.rows if row in offered or row is board.baseline}
+    return [(row, baseline_table(board, row, pairs), pairs) for row, pairs in against.items() if pairs]
+
+
+def _data(board: Board, views: list[tuple[Row, Table, list[Comparison]]]) -> dict[str, Any]:
+    def history(row: Row) -> dict[str, Any]:
+        return {key: history_curve(row, key, digits) for key, digits in _HISTORY.items()}
+
+    def gaps(pairs: list[Comparison]) -> dict[str, list[float]]:
+        sound = [pair for pair in pairs if pair.obstacle != "flagged"]
+        return {pair.row.id: [round(end, 2) for end in (pair.difference, pair.low, pair.high)] for pair in sound}
 
     return {
-        "attack": attack_name(board) if board.ranked_by else "all attacks that ran",
-        "rows": [point(row) for row in board.rows],
-        "gaps": [
-            [round(value, 2) for value in (c.robust.mean, c.robust.low, c.robust.high)] for c in board.comparisons
-        ],
+        "rows": [{"id": row.id, "name": row.name, "history": history(row)} for row in board.rows],
+        "plots": [vars(plot) | {"series": list(map(vars, plot.series))} for plot in board_plots(board)],
+        "baseline": board.baseline.id,
+        "gaps": {row.id: gaps(pairs) for row, _, pairs in views},
+        "latex": f"{PREAMBLE}\n{board_latex(board)}\n",
     }
-
-
-def _mean_curves(row: Row) -> dict[str, list[float | None]]:
-    """Each epoch's mean over the seeds that have a finite value for it."""
-    history = [entry for run in row.runs for entry in run.history if math.isfinite(entry.get("epoch", math.nan))]
-    epochs, slots = np.unique(np.array([entry["epoch"] for entry in history]), return_inverse=True)
-    curves = {"epoch": epochs.astype(int).tolist()}
-    for key, scale in CURVES.items():
-        values = np.array([entry.get(key, math.nan) for entry in history], dtype=float)
-        finite = np.isfinite(values)
-        counts = np.bincount(slots, finite)
-        means = np.rint(scale * np.bincount(slots, np.where(finite, values, 0)) / np.maximum(counts, 1)) / scale
-        curves[key] = [mean if count else None for mean, count in zip(means.tolist(), counts.tolist(), strict=True)]
-    return curves

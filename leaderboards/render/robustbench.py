@@ -7,9 +7,9 @@ from bench.norms import NORMS
 from bench.wording import counted
 
 from ..boards import Board
-from ..entries import Entry
+from ..checkpoints import Checkpoint
+from ..protocols import BEST_KNOWN, CLEAN, DEPARTURES, REFERENCE
 from ..text import digest, radius, slug
-from .published import dataset_key
 from .summary import json_text
 
 PATTERN = "robustbench/*/L*/*.json"
@@ -19,40 +19,43 @@ SIGNATURE = "Measured with robustness-bench"  # tells our entries from a user's 
 def robustbench_files(boards: Sequence[Board]) -> dict[str, str]:
     """One entry for each model on which standard AutoAttack ran."""
     files = {}
-    for board in boards:
-        for entry in board.entries:
-            if "autoattack" in entry.outcomes and entry.autoattack_standard:
-                model = entry.model
-                name = f"{slug(entry.name)}-{digest(board.id, model.sha256, model.arch, model.normalization)}"
-                path = f"robustbench/{slug(dataset_key(board))}/{NORMS[board.norm].peer_name}/{name}.json"
-                files[path] = json_text(_fields(board, entry))
+    for board in (board for board in boards if board.eps and NORMS[board.norm].peer_name):
+        for checkpoint in board.checkpoints:
+            if REFERENCE in checkpoint.outcomes and checkpoint.autoattack_standard:
+                model, code = checkpoint.model, filter(None, [checkpoint.code.get("network")])
+                name = (
+                    f"{slug(checkpoint.name)}-{digest(board.id, model.sha256, model.arch, model.normalization, *code)}"
+                )
+                path = f"robustbench/{slug(board.data_key)}/{NORMS[board.norm].peer_name}/{name}.json"
+                files[path] = json_text(_fields(board, checkpoint))
     return files
 
 
-def _fields(board: Board, entry: Entry) -> dict[str, Any]:
-    examples = len(entry.outcomes["autoattack"])
+def _fields(board: Board, checkpoint: Checkpoint) -> dict[str, Any]:
+    examples = len(checkpoint.outcomes[REFERENCE])
     clean, autoattack, best_known = (
-        f"{100 * entry.outcomes[key][:examples].count('1') / examples:.2f}"
-        for key in ("clean", "autoattack", "best_known")
+        f"{100 * checkpoint.outcomes[key][:examples].count('1') / examples:.2f}"
+        for key in (CLEAN, REFERENCE, BEST_KNOWN)
     )
     sample = counted(examples, "test example")
     if examples < board.examples:
         sample = f"a subset, the first {sample} of {board.examples:,}"
-    footnote = [f"{SIGNATURE} on {sample}.", *board.data_notes, *(flag.message for flag in entry.flags)]
+    footnote = [f"{SIGNATURE} on {sample}.", *board.data_notes, *(flag.message for flag in checkpoint.flags)]
+    footnote += [f"{DEPARTURES[word].capitalize()}." for word in checkpoint.protocols[REFERENCE].split(", ") if word]
     fields = {
         "link": "",
-        "name": entry.name,
+        "name": checkpoint.name,
         "authors": "",
-        "additional_data": bool(entry.training and entry.training.settings.get("extra_data")),
+        "additional_data": bool(checkpoint.training and checkpoint.training.settings.get("extra_data")),
         "number_forward_passes": 1,
-        "dataset": dataset_key(board),
+        "dataset": board.data_key,
         "venue": "Unpublished",
-        "architecture": entry.model.arch,
+        "architecture": checkpoint.model.arch,
         "eps": radius(board.eps),
         "clean_acc": clean,
         "reported": autoattack,
         "autoattack_acc": autoattack,
         "footnote": " ".join(footnote),
-        "unreliable": bool(entry.flags),
+        "unreliable": bool(checkpoint.flags),
     }
     return fields | ({"external": best_known} if float(best_known) < float(autoattack) else {})

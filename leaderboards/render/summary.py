@@ -9,17 +9,41 @@ from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from ..boards import Board
+from ..checkpoints import Checkpoint
+from ..commands import commands_of
+from ..intervals import Spread, count_ones, spread
+from ..profiles import WORST, across_threats, by_class, by_corruptions, worst_class
+from ..protocols import AUDITED, BEST_KNOWN, CLEAN, COMBINED, REFERENCE, WEAK, weakest_first
 from ..rows import Row
 from ..text import plain
-from .measured import HEADINGS
 from .published import published_tables
 
 FORMAT = 1
 KIND = "bench-leaderboard"
+_ALWAYS = (CLEAN, WEAK, AUDITED, REFERENCE, BEST_KNOWN)  # columns of the CSV, whether or not they ran
 
 
 def summarise(boards: Sequence[Board]) -> dict[str, Any]:
-    return {"kind": KIND, "format": FORMAT, "boards": rounded([_board(board) for board in boards])}
+    return {
+        "kind": KIND,
+        "format": FORMAT,
+        "boards": rounded(list(map(_board, boards))),
+        "threats": threat_summaries(boards),
+    }
+
+
+def threat_summaries(boards: Sequence[Board], least: int = 2) -> list[dict[str, Any]]:
+    def line(row: Row, shown: Sequence[Board]) -> dict[str, Any]:
+        scores = {"accuracy": [row.scores.get(board.id) for board in shown], "worst_case": row.scores.get(WORST)}
+        return {"label": row.label, "name": row.name, **rounded(scores)}
+
+    return [
+        {
+            "boards": [{"id": board.id, "norm": board.norm, "eps": board.eps} for board in found.boards],
+            "rows": [line(row, found.boards) for row in found.rows],
+        }
+        for found in across_threats(boards, least)
+    ]
 
 
 def json_text(content: Any) -> str:
@@ -27,22 +51,39 @@ def json_text(content: Any) -> str:
 
 
 def csv_text(boards: Sequence[Board]) -> str:
-    records = [_record(board, row) for board in boards for row in board.rows]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([*(list(record) for record in records[:1]), *(map(_field, r.values()) for r in records)])
+    """One line per row."""
+    return _csv([_record(board, row) for board in boards for row in board.rows])
+
+
+def seeds_csv_text(boards: Sequence[Board]) -> str:
+    """One line per seed."""
+    return _csv([_seed(board, row, seed) for board in boards for row in board.rows for seed in row.checkpoints])
+
+
+def _csv(records: list[dict[str, Any]]) -> str:
+    text, keys = io.StringIO(), list(dict.fromkeys(key for record in records for key in record))
+    lines: list[list[Any]] = [keys, *([record.get(key) for key in keys] for record in records)]
+    csv.writer(text, lineterminator="\n").writerows(map(_field, line) for line in lines)
     return text.getvalue()
 
 
 def rounded(value: Any) -> Any:
     """Plain JSON values. Statistics keep four decimals; settings keep all of theirs."""
     if is_dataclass(value) and not isinstance(value, type):
-        return {key: round(item, 4) + 0.0 if type(item) is float else item for key, item in asdict(value).items()}
+        return _four_decimals(asdict(value))
     if isinstance(value, dict):
         return {key: rounded(item) for key, item in value.items()}
     if isinstance(value, list):
         return [rounded(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _four_decimals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _four_decimals(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_four_decimals, value))
+    return round(value, 4) + 0.0 if type(value) is float else value
 
 
 def _board(board: Board) -> dict[str, Any]:
@@ -54,11 +95,14 @@ def _board(board: Board) -> dict[str, Any]:
         "norm": board.norm,
         "eps": board.eps,
         "ranked_by": board.ranked_by,
+        "ranking_attacks": board.criterion.attacks if board.criterion else [],
         "warnings": board.warnings,
-        "rows": [_row(row) for row in board.rows],
+        "rows": [_row(board, row) for row in board.rows],
+        "baseline": board.baseline.name,
+        "comparisons": [_four_decimals(comparison.to_dict()) for comparison in board.comparisons],
         "engm_minus_msgd": [
-            {"engm": c.engm.label, "msgd": c.msgd.label, "clean": c.clean, "robust": c.robust, "verdict": c.verdict}
-            for c in board.comparisons
+            {"engm": c.row.label, "msgd": c.control.label, "clean": c.clean, "robust": c.robust, "verdict": c.verdict}
+            for c in board.optimisers
         ],
         "fast_against_autoattack": board.fast_audit,
         "published": [
@@ -66,17 +110,19 @@ def _board(board: Board) -> dict[str, Any]:
                 "title": table.title,
                 "source": table.caption,
                 "columns": [column.heading for column in table.columns],
-                "rows": [[cell.text if cell.value is None else cell.value for cell in row] for row in table.rows],
+                "rows": [[own.text if own.value is None else own.value for own in row] for row in table.rows],
             }
-            for table in published_tables(board)
+            for table in published_tables(board, everything=True)
         ],
     }
 
 
-def _row(row: Row) -> dict[str, Any]:
+def _row(board: Board, row: Row) -> dict[str, Any]:
+    classes = by_class(board).get(row)
     return {
         "rank": row.rank,
         "label": row.label,
+        "name": row.name,
         "accuracy": row.scores,
         "autoattack_standard": row.autoattack_standard,
         "last_pgd20": row.last_pgd20,
@@ -84,42 +130,85 @@ def _row(row: Row) -> dict[str, Any]:
         "training_seconds": row.training_seconds,
         "flags": row.flags,
         "settings": row.settings,
+        "search": row.search and asdict(row.search),
+        "per_class": classes,
+        "worst_class": classes and _four_decimals(worst_class(classes)[1].mean),
+        "corruptions": _corruptions(board, row),
         "models": [
             {
-                "name": entry.name,
-                "seed": entry.seed,
-                "sha256": entry.model.sha256,
-                "train_command": entry.training and entry.training.command,
-                "eval_commands": entry.commands,
+                "name": own.name,
+                "seed": own.seed,
+                "sha256": own.model.sha256,
+                "protocols": {key: way for key, way in own.protocols.items() if way},
+                "train_command": commands.train,
+                "eval_commands": commands.evaluations,
+                "needs": commands.files,
             }
-            for entry in row.entries
+            for own, commands in zip(row.checkpoints, map(commands_of, row.checkpoints), strict=True)
         ],
     }
 
 
+def _corruptions(board: Board, row: Row) -> Spread | None:
+    return spread([seed.mean for seed in next((rows[row] for rows in by_corruptions(board) if row in rows), [])])
+
+
+def _place(board: Board, row: Row) -> dict[str, Any]:
+    about = {"board": board.id, "data": board.data, "examples": board.examples, "norm": board.norm, "eps": board.eps}
+    about |= {"ranked_by": board.ranked_by, "rank": row.rank, "label": row.label}
+    return about | {key: row.settings.get(key) for key in ("method", "outer", "extra_data")}
+
+
 def _record(board: Board, row: Row) -> dict[str, Any]:
-    record: dict[str, Any] = {
-        "board": board.id,
-        "data": board.data,
-        "examples": board.examples,
-        "norm": board.norm,
-        "eps": board.eps,
-        "ranked_by": board.ranked_by,
-        "rank": row.rank,
-        "label": row.label,
-        **{key: row.settings.get(key) for key in ("method", "outer", "extra_data")},
-        "runs": "; ".join(entry.name for entry in row.entries),
-        "seeds": len(row.entries),
+    def accuracy(key: str) -> dict[str, Any]:
+        score = rounded(row.scores.get(key)) or {}
+        parts = ("sd", "low", "high", *(("examples", "seeds") if key == REFERENCE else ()))
+        found = {key: score.get("mean")} | {f"{key}_{part}": score.get(part) for part in parts}
+        return found | ({"autoattack_standard": row.autoattack_standard if score else None} if key == REFERENCE else {})
+
+    record = _place(board, row) | {
+        "runs": "; ".join(own.name for own in row.checkpoints),
+        "seeds": len(row.checkpoints),
     }
-    for attack in HEADINGS:
-        score = rounded(row.scores.get(attack)) or {}
-        record |= {attack: score.get("mean")} | {f"{attack}_{part}": score.get(part) for part in ("sd", "low", "high")}
-        if attack == "autoattack":
-            record |= {f"{attack}_{part}": score.get(part) for part in ("examples", "seeds")}
-            record["autoattack_standard"] = row.autoattack_standard if score else None
+    for key in _ALWAYS:
+        record |= accuracy(key)
     spreads = {"last_pgd20": row.last_pgd20, "overfit": row.overfit, "training_seconds": row.training_seconds}
-    record |= {key: spread and rounded(spread)["mean"] for key, spread in spreads.items()}
-    return record | {"flags": " ".join(dict.fromkeys(flag.code for flag in row.flags))}
+    record |= {key: found and _four_decimals(found.mean) for key, found in spreads.items()}
+    record |= {"flags": " ".join(dict.fromkeys(flag.code for flag in row.flags)), "name": row.name}
+    pair = next((pair for pair in board.comparisons if pair.row is row), None)
+    against = {"baseline": "baseline", "difference": "difference", "difference_low": "low", "difference_high": "high"}
+    record |= {
+        key: pair and _four_decimals(getattr(pair, own)) for key, own in (against | {"verdict": "verdict"}).items()
+    }
+    record |= {"tuned": json.dumps(row.tuned) if row.search else None, "trials": row.search and row.search.trials}
+    record["protocols"] = _protocols(row.checkpoints)
+    if classes := by_class(board).get(row):
+        name, worst = worst_class(classes)
+        record |= {"worst_class": _four_decimals(worst.mean), "worst_class_name": name}
+    if corrupted := _corruptions(board, row):
+        record["corruptions"] = _four_decimals(corrupted.mean)
+    for key in [*weakest_first(row.scores), *({COMBINED} & row.scores.keys())]:
+        record |= accuracy(key)
+    return record
+
+
+def _seed(board: Board, row: Row, seed: Checkpoint) -> dict[str, Any]:
+    record = _place(board, row) | {"name": row.name, "run": seed.name, "seed": seed.seed, "sha256": seed.model.sha256}
+    figures: dict[str, Any] = {}
+    for key in [*_ALWAYS, *weakest_first(seed.outcomes), *({COMBINED} & seed.outcomes.keys())]:
+        figures[key] = 100 * count_ones(kept) / len(kept) if (kept := seed.outcomes.get(key)) else None
+    figures["autoattack_examples"] = len(seed.outcomes.get(REFERENCE, "")) or None
+    run = seed.training
+    figures |= {key: run and getattr(run, key) for key in ("epoch", "last_pgd20", "overfit")}
+    figures["training_seconds"] = run and run.seconds
+    for result in seed.results:
+        figures |= {"corruptions": result.corruptions.mean} if result.corruptions else {}
+    flags = " ".join(dict.fromkeys(flag.code for flag in seed.flags))
+    return {**record, **_four_decimals(figures), "protocols": _protocols([seed]), "flags": flags}
+
+
+def _protocols(seeds: Sequence[Checkpoint]) -> str:
+    return "; ".join(sorted({f"{key}: {way}" for seed in seeds for key, way in seed.protocols.items() if way}))
 
 
 def _field(value: Any) -> Any:

@@ -1,24 +1,31 @@
 """A table as every format sees it: plain text, to be escaped by whoever writes it out."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Cell:
+class Field:
     text: str
     aside: str = ""  # set smaller where the format can: a deviation, an interval, a row's details
     value: float | None = None  # to sort by
     best: bool = False
 
+    @property
+    def whole(self) -> str:
+        return f"{self.text} {self.aside}".strip()
+
 
 @dataclass(frozen=True)
 class Column:
     heading: str
-    cells: list[Cell]
+    fields: list[Field]
     numeric: bool = True
     minor: bool = False  # left out of a narrow terminal
     on_phone: bool = True  # false where it would push the deciding column off the screen
+    meaning: str = ""
+    prose: bool = False  # on paper it goes below the table, whose type it would shrink
 
 
 @dataclass(frozen=True)
@@ -26,22 +33,28 @@ class Table:
     title: str
     caption: str
     columns: list[Column]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    row_ids: list[str] = dataclasses.field(default_factory=list)  # of the board's rows that the lines are about
+    terms: dict[str, str] = dataclasses.field(default_factory=dict)  # abbreviations in the body
 
     @property
-    def rows(self) -> list[tuple[Cell, ...]]:
-        return list(zip(*(column.cells for column in self.columns), strict=True))
+    def glossary(self) -> dict[str, str]:
+        return {column.heading: column.meaning for column in self.columns if column.meaning} | self.terms
+
+    @property
+    def rows(self) -> list[tuple[Field, ...]]:
+        return list(zip(*(column.fields for column in self.columns), strict=True))
 
     def top(self, count: int = 10) -> "Table":
         if len(self.rows) <= count:
             return self
-        columns = [replace(column, cells=column.cells[:count]) for column in self.columns]
+        columns = [replace(column, fields=column.fields[:count]) for column in self.columns]
         note = f"The first {count} of {len(self.rows)} rows; index.html has them all."
         return replace(self, columns=columns, notes=[*self.notes, note])
 
     def lines(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
         """The body for a text format; `bold` wraps the best values, as in "**%s**"."""
         return [
-            [f"{(bold if cell.best else '%s') % escape(cell.text)} {escape(cell.aside)}".strip() for cell in row]
+            [f"{(bold if field.best else '%s') % escape(field.text)} {escape(field.aside)}".strip() for field in row]
             for row in self.rows
         ]

@@ -3,10 +3,21 @@
 import hashlib
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from bench.leaderboards.record import DataInfo, Flag, ModelInfo, Result, ThreatInfo, TrainingInfo
+from bench.leaderboards.record import (
+    Corruptions,
+    DataInfo,
+    Flag,
+    ModelInfo,
+    Result,
+    SearchInfo,
+    ThreatInfo,
+    TrainingInfo,
+)
+from bench.norms import NORMS
 
 SOFTMAX = Flag("softmax_output", "The model ends in a softmax, which hides its gradients.")
 SETTINGS = {
@@ -24,22 +35,33 @@ def bits(kept):
     return (np.asarray(kept, dtype=np.uint8) + ord("0")).tobytes().decode()
 
 
-def training(history=(), data_sha256="train", last_pgd20=48.0, **changes):
-    settings = SETTINGS | {"alpha": 5.0 if changes.get("outer", "msgd") != "msgd" else None} | changes
+def training(history=(), data_sha256="train", last_pgd20=48.0, code=None, search=None, **changes):
+    settings = SETTINGS | {"alpha": 5.0 if "engm" in changes.get("outer", "") else None} | changes
     command = "bench train " + " ".join(f"--{key} {settings[key]}" for key in ("method", "outer", "norm", "seed"))
     overfit = None if last_pgd20 is None else 4.0
-    return TrainingInfo(settings, command, data_sha256, 754.0, "cpu", 3, list(history), last_pgd20, overfit)
+    return TrainingInfo(
+        settings, command, data_sha256, 754.0, "cpu", 3, list(history), last_pgd20, overfit, code, search=search
+    )
+
+
+def searched(lr, tried=(0.03, 0.1, 0.3, 1.0), **recipe):
+    """The settings of a run whose rate a search chose."""
+    return {"lr": lr, "search": SearchInfo({"lr": lr}, {"lr": list(tried)}, len(tried), [100], recipe, 50.0)}
+
+
+def ones(count, examples=200):
+    return ("1" * count).ljust(examples, "0")
 
 
 def result(name="model", run=None, *, weights=None, data="cifar10", sample="test", note="", norm="l2", eps=128 / 255,
-           flags=(), standard=True, **outcomes):  # fmt: skip
+           flags=(), standard=True, step=None, **outcomes):  # fmt: skip
     outcomes = outcomes or {"pgd20": "1100"}
     examples = max(map(len, outcomes.values()))
     outcomes = {"clean": "1" * examples} | outcomes
     kept = [np.frombuffer(string.ljust(examples, "1").encode(), np.uint8) == ord("1") for string in outcomes.values()]
     return Result(
         name, ModelInfo(name, "small-cnn", "cifar10", 95_000, weights or sha(name, run and run.settings)),
-        DataInfo(data, 10, sha(sample), note), ThreatInfo(norm, eps, eps / 4),
+        DataInfo(data, 10, sha(sample), note), ThreatInfo(norm, eps, step or eps * NORMS[norm].step / NORMS[norm].eps),
         outcomes | {"best_known": bits(np.all(kept, axis=0))}, list(flags), {"clean": 0.1}, 0, "cpu", {"bench": "0"},
         f"bench eval runs/{name}", standard, run,
     )  # fmt: skip
@@ -79,3 +101,18 @@ def sweep(norm="l2", seeds=3, examples=2000, epochs=40, **changes):
                 clean=bits(margin > level - 1.2 - 0.2 * (method == "at")), pgd20=bits(margin > -0.06),
                 fast=bits(margin > 0), autoattack=bits(margin[:100] > -0.005),
             )  # fmt: skip
+
+
+def profiled(made):
+    """With classes, a curve, corruptions and kept epochs that follow from its accuracy."""
+    robust, clean = made.accuracy["fast"], made.accuracy["clean"]
+    levels = {kind: [clean - drop * level for level in range(1, 6)] for kind, drop in [("fog", 2), ("snow", 4)]}
+    return replace(
+        made,
+        labels=" ".join(str(index % 3) for index in range(made.examples)),
+        class_names=["cat", "dog", "ship"],
+        curve=[[0.0, clean], [made.threat.eps, robust], [2 * made.threat.eps, robust / 3]],
+        curve_attack="fast",
+        corruptions=Corruptions("CIFAR-10-C", "hash", 100, levels, clean - 9),
+        by_epoch=[{"epoch": 4, "clean": clean, "pgd20": robust}, {"epoch": 8, "clean": clean, "pgd20": robust - 2}],
+    )

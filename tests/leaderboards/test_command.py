@@ -9,9 +9,9 @@ from rich.console import Console
 
 from bench.cli import leaderboard as command
 from bench.errors import ResultError, UsageError
-from bench.ranking import leaderboard
+from bench.ranking import leaderboard, remember
 
-from .synthetic import result, save, sweep, training
+from .synthetic import ones, result, save, sweep, training
 
 
 def run(*arguments):
@@ -72,7 +72,8 @@ def test_check_finds_missing_changed_and_left_over_files(tmp_path):
     assert left_over in leaderboard([tmp_path], tmp_path, check=True).stale
     assert contents(tmp_path) == before
 
-    assert leaderboard([tmp_path], tmp_path).removed == [left_over]
+    plots = sorted(tmp_path.glob("plots/*"))
+    assert leaderboard([tmp_path], tmp_path).removed == [left_over, *plots]
     assert users_own.exists()
     assert run(tmp_path, "--out", tmp_path, "--check") == 0
 
@@ -101,6 +102,48 @@ def test_the_terminal_loses_no_figure(tmp_path, width):
     assert "…" not in text and "\x1b" not in text
     for figure in ["[red]", "100.00", "63.64", "54.55", "28.0–78.7", "66.67", "28.57", "13 min", "ENGM-fast"]:
         assert figure in text
+
+
+def three_recipes(folder):
+    settings = [({}, 100), ({"outer": "engm"}, 120), ({"method": "trades", "lr": 0.05}, 140)]
+    return save(folder, *(result(f"run{count}", training(**own), fast=ones(count)) for own, count in settings))
+
+
+@pytest.mark.parametrize(
+    "words", ["AT + MSGD (lr=0.1)", "at+msgd", "method=at, outer=msgd", "msgd lr=0.10", "runs/run100/"]
+)
+def test_a_baseline_is_picked_by_label_settings_or_run(tmp_path, words):
+    (board,) = leaderboard([three_recipes(tmp_path)], baseline=words).to_dict()["boards"]
+    assert board["baseline"] == "AT + MSGD (lr=0.1)"
+    assert [pair["difference"] for pair in board["comparisons"]] == [20, 10]
+
+
+@pytest.mark.parametrize(("words", "message"), [("at", "fits several rows: AT"), ("mart", "no row 'mart'.*TRADES")])
+def test_a_baseline_that_picks_no_single_row_is_refused_or_if_remembered_warned_of(tmp_path, words, message):
+    with pytest.raises(UsageError, match=message):
+        leaderboard([three_recipes(tmp_path)], tmp_path / "out", baseline=words)
+    assert not (tmp_path / "out").exists()
+    remember(tmp_path, words)
+    assert "the top row stands in" in leaderboard([tmp_path]).boards[0].warnings[0]
+
+
+def test_a_remembered_baseline_and_names_reach_every_format_until_flags_override_them(tmp_path):
+    remember(three_recipes(tmp_path), "engm", {"engm": "Clipped", "trades": "Theirs"})
+    assert run(tmp_path, "--name", "trades", "Ours") == 0
+    for name in ("index.html", "leaderboard.md", "leaderboard.tex", "leaderboard.csv", "leaderboard.json"):
+        text = (tmp_path / "leaderboard" / name).read_text()
+        assert "Ours" in text and "Theirs" not in text
+        assert "Against Clipped" in text or ",Clipped,10.0," in text or '"baseline": "Clipped"' in text
+    assert leaderboard([tmp_path], baseline="Theirs").boards[0].baseline.method == "TRADES"
+
+
+def test_plots_go_stale_and_are_removed_with_their_results(tmp_path):
+    save(tmp_path, result("a"), result("b", pgd20="1000"))
+    written = [path for path in leaderboard([tmp_path], tmp_path).written if path.suffix == ".pdf"]
+    assert len(written) == 2 and all(b"/Type3" not in path.read_bytes() for path in written)
+    assert set(written) <= set(leaderboard([tmp_path], tmp_path, check=True, names={"b": "c"}).stale)
+    (tmp_path / "plots/mine.pdf").write_bytes(b"%PDF")
+    assert leaderboard([save(tmp_path / "one", result())], tmp_path).removed == written
 
 
 def test_another_process_writes_the_same_bytes_without_torch(tmp_path):

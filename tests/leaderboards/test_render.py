@@ -3,6 +3,9 @@ import html
 import io
 import json
 import re
+import shutil
+import subprocess
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
@@ -10,7 +13,7 @@ from markdown_it import MarkdownIt
 from bench.leaderboards.boards import make_boards
 from bench.leaderboards.render import render_files
 
-from .synthetic import SOFTMAX, result, sweep, training
+from .synthetic import SOFTMAX, profiled, result, searched, sweep, training
 
 NAME = r"=<script>a|b_c_ 5% [red] *x* $y$ \z & {#} `q` ../é"
 
@@ -37,7 +40,7 @@ def test_the_table_has_the_shape_of_the_papers():
     assert "| # | Method | Outer | Natural | PGD-20 | AA | 95% CI | Last PGD-20 | Overfit (%) | Train time |" in (
         markdown := files["leaderboard.md"]
     )
-    assert "| 2 | AT | MSGD | **100.00** ±0.00 | 37.50 ±17.68 | 37.50 ±17.68 |" in markdown
+    assert "| 2 | AT | MSGD | 100.00 ±0.00 | 37.50 ±17.68 | 37.50 ±17.68 |" in markdown
     assert r"& \textbf{75.00} $\pm$0.00 &" in files["leaderboard.tex"]
     assert files["leaderboard.tex"].isascii()
     records = list(csv.DictReader(io.StringIO(files["leaderboard.csv"])))
@@ -52,9 +55,11 @@ def test_a_column_never_mixes_samples():
     markdown = rendered(result("a", pgd20="1110", autoattack="1000"), result("b", pgd20="1111", autoattack="11"))[
         "leaderboard.md"
     ]
-    assert "| AA (first 2) | AA |" in markdown
-    assert re.search(r"\| a \|.*\| 50.00 \| 25.00 \|", markdown)
-    assert re.search(r"\| b \|.*\| \*\*100.00\*\* \| – \|", markdown)
+    ranking, first_two = markdown.split("### AutoAttack on the first 2 examples")
+    assert "first 2" not in ranking
+    assert re.search(r"\| a \|.*\| 75.00 \|.*\| 25.00 \|", ranking)
+    assert "| Row | Natural (first 2) | PGD-20 (first 2) | AA (first 2) |" in first_two
+    assert "| a | 100.00 | 100.00 | 50.00 |" in first_two
 
 
 @pytest.mark.parametrize("name", ["leaderboard.md", "leaderboard.tex", "index.html"])
@@ -102,7 +107,7 @@ def test_non_finite_numbers_leave_valid_json():
     history = [{"epoch": 1.0, "loss": float("nan"), "val_robust": 3.0}]
     files = rendered(result(run=training(history, outer="engm", alpha=float("inf"))))
     assert json.loads(files["leaderboard.json"])["boards"][0]["rows"][0]["settings"]["alpha"] == "inf"
-    assert '"loss":[null]' in files["index.html"]
+    assert '"loss":[]' in files["index.html"]
 
 
 def test_robustbench_entries_need_standard_autoattack():
@@ -126,4 +131,80 @@ def test_robustbench_entries_need_standard_autoattack():
 def test_curves_are_means_over_the_seeds_that_reached_an_epoch():
     first = [{"epoch": 1.0, "val_robust": 10.0}, {"epoch": 2.0, "val_robust": 30.04}]
     runs = [training(first), training([{"epoch": 1.0, "val_robust": 15.0}], seed=1)]
-    assert '"epoch":[1,2],"val_robust":[12.5,30.0]' in rendered(*(result(run=run) for run in runs))["index.html"]
+    assert '"val_robust":[[1.0,12.5],[2.0,30.0]]' in rendered(*(result(run=run) for run in runs))["index.html"]
+
+
+def test_radius_zero_and_the_version_for_random_models_export_no_robustbench_entry():
+    random = replace(result(autoattack="1100"), autoattack_version="rand")
+    assert entries(rendered(result(eps=0.0, autoattack="1111"), random)) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "mark"),
+    [
+        ({"autoattack_version": "rand"}, "rand"),
+        ({"levers": {"autoattack": ["fp16"]}}, "16-bit"),
+        ({"threat": result(step=0.002).threat}, "step 0.002"),
+    ],
+)
+def test_a_figure_under_another_protocol_is_marked_and_never_bold(change, mark):
+    odd = replace(result("odd", pgd20="1110", autoattack="1110"), **change)
+    markdown = rendered(odd, result(pgd20="1100", autoattack="1100"))["leaderboard.md"]
+    assert f"| 75.00 ({mark}) |" in markdown
+    assert f"different protocols: {mark} for odd" in markdown
+    assert f" ({mark}) |" in rendered(odd)["leaderboard.md"].partition("| --: |")[0]
+
+
+def test_an_own_attack_gets_a_column_and_a_search_shows_its_choice():
+    files = rendered(result(run=training(**searched(0.3)), pgd20="1110", **{"my.py:hop:n=2": "1100"}))
+    assert "| my.py:hop:n=2 |" in files["leaderboard.md"] and "| lr=0.3 (4 trials) |" in files["leaderboard.md"]
+    (record,) = csv.DictReader(io.StringIO(files["leaderboard.csv"]))
+    assert (record["my.py:hop:n=2"], record["trials"]) == ("50.0", "4")
+
+
+def test_a_board_shows_nothing_that_it_has_no_data_for():
+    files = rendered(result(run=training()), result(run=training(method="trades")))
+    for phrase in ("ENGM", "By class", "Corruptions", "cross threats", "Tuned", "**4.0**"):
+        assert phrase not in files["leaderboard.md"] + files["leaderboard.tex"] + files["index.html"]
+
+
+def test_the_worst_case_over_threats_is_taken_per_example():
+    both = [result("a", fast="1100"), result("a", norm="linf", eps=8 / 255, fast="0110")]
+    files = rendered(*both, result("b", fast="1111"))
+    assert "| Row | Natural | ℓ2, ε = 128/255 | ℓ∞, ε = 8/255 | Worst case |" in files["leaderboard.md"]
+    assert files["leaderboard.md"].endswith("| a | 100.00 | 50.00 | 50.00 | 25.00 |\n")
+    assert json.loads(files["leaderboard.json"])["threats"][0]["rows"][0]["worst_case"]["mean"] == 25
+
+
+def test_one_result_with_labels_gives_every_row_its_classes():
+    files = rendered(profiled(result("new", fast="110110")), result("old", fast="011111"))
+    assert "| old | cat | **50.00** | 9.5–90.5 | 50.0 | 100.0 | 100.0 |" in files["leaderboard.md"]
+    assert "| new | ship | 0.00 |" in files["leaderboard.md"]
+
+
+def test_corruptions_have_their_own_ranking():
+    robust, accurate = result("robust", clean="1110", fast="1110"), result("accurate", fast="1000")
+    markdown = rendered(profiled(robust), profiled(accurate), result("neither", fast="1100"))["leaderboard.md"]
+    table = markdown.partition("### Corruptions")[2].partition("###")[0]
+    assert "| 1 | accurate | **91.00** | 97.0 | 94.0 | 91.0 | 88.0 | 85.0 | 94.0 | 88.0 |\n| 2 | robust |" in table
+    assert "neither" not in table
+
+
+def test_each_seed_has_a_line_of_its_own():
+    files = rendered(
+        *(result(f"r{seed}", training(seed=seed), fast=kept) for seed, kept in enumerate(["1000", "1110"]))
+    )
+    records = csv.DictReader(io.StringIO(files["leaderboard-seeds.csv"]))
+    assert [(own["run"], own["seed"], own["fast"]) for own in records] == [("r0", "0", "25.0"), ("r1", "1", "75.0")]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs, on the PATH")
+def test_the_latex_compiles_and_fits_the_page(tmp_path):
+    runs = [profiled(made) for made in sweep(seeds=2, examples=120, epochs=3, **searched(1.0))]
+    odd = [result(f'{NAME} λ~^"', data=NAME, flags=[SOFTMAX], norm=norm, autoattack="1100") for norm in ("l2", "linf")]
+    (tmp_path / "leaderboard.tex").write_text(rendered(*runs, *odd)["leaderboard.tex"], encoding="utf-8")
+    paper = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{leaderboard}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, input=b"", capture_output=True)
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert not re.search(rb"Overfull \\hbox \(\d\d|Float too large", done.stdout)

@@ -1,8 +1,16 @@
 "use strict";
 
 const PALETTE = ["#2f74d0", "#e07b12", "#1a9c6b", "#c9479a", "#8461d6", "#b39500", "#12a3b8", "#d6453d", "#8a6a4f", "#6b9e1f"];
-const colourOf = (row) => (row.colour === null ? "var(--muted)" : PALETTE[row.colour % PALETTE.length]);
+const DASHES = ["none", "5 3", "1.5 3"];
+const RADIUS = 6;
+const colourOf = (place) => (place === undefined ? "var(--muted)" : PALETTE[place % PALETTE.length]);
+const roundOf = (place = 0) => Math.floor(place / PALETTE.length) % DASHES.length;
+const signed = (value) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2);
 const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+
+function add(parent, tag, properties) {
+  return parent.appendChild(Object.assign(document.createElement(tag), properties));
+}
 
 function draw(parent, tag, attributes, text) {
   const node = parent.appendChild(document.createElementNS("http://www.w3.org/2000/svg", tag));
@@ -24,74 +32,113 @@ function scale(values, start, end, gap, smallestStep = 0) {
   return place;
 }
 
-function axes(parent, xs, ys, xTitle, yTitle, height, smallestStep) {
+function canvas(parent, height, label) {
   const width = parent.clientWidth;
-  const svg = draw(parent, "svg", { width: "100%", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${yTitle} against ${xTitle}` });
-  const [left, right, top, bottom] = [36, width - 10, 30, height - 40];
-  const [x, y] = [scale(xs, left, right, 50, smallestStep), scale(ys, bottom, top, 30)];
+  return [draw(parent, "svg", { width: "100%", viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": label }), width];
+}
+
+function xAxis(svg, x, title, middle, top, bottom) {
   for (const tick of x.ticks) {
     draw(svg, "line", { class: "grid", x1: x(tick), x2: x(tick), y1: top, y2: bottom });
     draw(svg, "text", { x: x(tick), y: bottom + 16, "text-anchor": "middle" }, tick);
   }
+  draw(svg, "text", { x: middle, y: bottom + 34, "text-anchor": "middle" }, title);
+}
+
+function axes(parent, plot, height) {
+  const [svg, width] = canvas(parent, height, `${plot.y} against ${plot.x}`);
+  const [left, right, top, bottom] = [40, width - 14, 30, height - 40];
+  const [xs, ys] = [0, 1].map((axis) => plot.series.flatMap((one) => one.points.map((point) => point[axis])));
+  const [x, y] = [scale(xs, left, right, 50, xs.every(Number.isInteger) ? 1 : 0), scale(ys, bottom, top, 30)];
+  xAxis(svg, x, plot.x, (left + right) / 2, top, bottom);
   for (const tick of y.ticks) {
     draw(svg, "line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) });
     draw(svg, "text", { x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, tick);
   }
-  draw(svg, "text", { x: (left + right) / 2, y: height - 6, "text-anchor": "middle" }, xTitle);
-  draw(svg, "text", { x: 0, y: 18 }, yTitle);
-  return { svg, x, y };
+  draw(svg, "text", { x: 0, y: 18 }, plot.y);
+  return { svg, x, y, within: ([px, py]) => px >= left && px <= right + RADIUS && py >= top - RADIUS && py <= bottom };
 }
 
-function series(svg, row, tooltip) {
-  const group = draw(svg, "g", { class: row.outer === "MSGD" ? "series msgd" : "series", style: `--colour:${colourOf(row)}` });
-  if (row.index !== undefined) group.dataset.row = row.index;
-  if (tooltip) draw(group, "title", {}, tooltip);
+// `one` is { place, id, name }; `reading` is what hovering or focusing it says.
+function series(svg, one, reading) {
+  const group = draw(svg, "g", { class: "series", style: `--colour:${colourOf(one.place)}` });
+  if (one.id) group.dataset.row = one.id;
+  if (reading) {
+    draw(group, "title", {}, `${one.name}: ${reading}`);
+    group.setAttribute("tabindex", 0);
+    group.setAttribute("role", "img");
+  }
   return group;
 }
 
-function mark(group, row, x, y, r) {
-  if (row.outer === "ENGM-fast") draw(group, "rect", { class: "mark", x: x - r, y: y - r, width: 2 * r, height: 2 * r });
+function mark(group, one, [x, y], r) {
+  const turn = `rotate(${roundOf(one.place) === 2 ? 45 : 0} ${x} ${y})`;
+  if (roundOf(one.place)) draw(group, "rect", { class: "mark", x: x - 0.8 * r, y: y - 0.8 * r, width: 1.6 * r, height: 1.6 * r, transform: turn });
   else draw(group, "circle", { class: "mark", cx: x, cy: y, r });
 }
 
-const curve = (row, key) => row.curves.epoch.map((epoch, i) => [epoch, row.curves[key][i]]).filter(([, v]) => v !== null);
-
-function scatterPlot(parent, rows, attack) {
-  const { svg, x, y } = axes(parent, rows.map((row) => row.clean), rows.flatMap((row) => row.robust), "Clean accuracy (%)", `Accuracy (%): ${attack}`, 340);
-  for (const row of rows) {
-    const [mean, low, high] = row.robust;
-    const group = series(svg, row, `${row.label}\nclean ${row.clean}, robust ${mean}`);
-    draw(group, "line", { class: "bar", x1: x(row.clean), x2: x(row.clean), y1: y(low), y2: y(high) });
-    mark(group, row, x(row.clean), y(mean), 5);
+// The nearest spot, along a spiral, that no other mark covers.
+function freeSpot([x, y], taken, within) {
+  for (let turn = 0; turn < 600; turn++) {
+    const reach = turn && 2 * RADIUS + 3 * Math.sqrt(turn);
+    const spot = [x + reach * Math.cos(2.4 * turn), y + reach * Math.sin(2.4 * turn)].map((v) => +v.toFixed(1));
+    if (within(spot) && taken.every(([tx, ty]) => Math.hypot(tx - spot[0], ty - spot[1]) > 2 * RADIUS + 1)) return spot;
   }
+  return [x, y];
 }
 
-// Each line is { row, points, name, extreme }; `extreme` is 1 to mark its peak and -1 for its trough.
-function linePlot(parent, lines, title, height) {
-  const all = lines.flatMap((line) => line.points);
-  if (!all.length) return;
-  const { svg, x, y } = axes(parent, all.map((p) => p[0]), all.map((p) => p[1]), "Epoch", title, height, 1);
-  for (const { row, points, name, extreme = 1 } of lines.filter((line) => line.points.length)) {
-    const best = points.reduce((a, b) => (extreme * b[1] > extreme * a[1] ? b : a));
-    const group = series(svg, row, `${name}\nbest ${best[1]} at epoch ${best[0]}, last ${points.at(-1)[1]}`);
-    draw(group, "path", { d: "M" + points.map(([epoch, value]) => `${x(epoch)},${y(value)}`).join("L") });
-    mark(group, row, x(best[0]), y(best[1]), 3.5);
-  }
-}
+const PLOTS = {
+  points(parent, plot) {
+    const { svg, x, y, within } = axes(parent, plot, 340);
+    const taken = [];
+    for (const one of plot.series) {
+      const [[clean, robust]] = one.points;
+      const spot = freeSpot([x(clean), y(robust)], taken, within);
+      const group = series(svg, one, `clean ${clean.toFixed(2)}, robust ${robust.toFixed(2)}`);
+      if (spot[0] !== x(clean) || spot[1] !== y(robust)) draw(group, "path", { class: "tether", d: `M${x(clean)},${y(robust)}L${spot}` });
+      mark(group, one, spot, RADIUS);
+      taken.push(spot);
+    }
+  },
 
-function intervalPlot(parent, [mean, low, high], reach) {
-  const svg = draw(parent, "svg", { width: 200, height: 22, "aria-hidden": true });
-  const x = scale([-reach, reach], 4, 196, 50);
-  draw(svg, "line", { x1: x(0), x2: x(0), y1: 0, y2: 22, stroke: "var(--muted)", "stroke-dasharray": "2 2" });
-  draw(svg, "line", { x1: x(low), x2: x(high), y1: 11, y2: 11, stroke: "currentColor", "stroke-width": 2 });
-  draw(svg, "circle", { cx: x(mean), cy: 11, r: 4, fill: "currentColor" });
-}
+  lines(parent, plot, height = 340) {
+    const { svg, x, y } = axes(parent, plot, height);
+    for (const one of plot.series) {
+      const peak = one.points.reduce((a, b) => (b[1] > a[1] ? b : a));
+      const last = one.points.at(-1);
+      const group = series(svg, one, `highest ${peak[1]} at ${+peak[0].toPrecision(4)}, ${last[1]} at ${+last[0].toPrecision(4)}`);
+      const d = "M" + one.points.map((point) => `${x(point[0])},${y(point[1])}`).join("L");
+      draw(group, "path", { d, "stroke-dasharray": DASHES[roundOf(one.place)] });
+      if (one.points.length === 1) mark(group, one, [x(last[0]), y(last[1])], 4);
+    }
+  },
 
-function legendItem(parent, row, text, withLine) {
-  const item = parent.appendChild(document.createElement("span"));
-  const width = withLine ? 34 : 12;
-  const group = series(draw(item, "svg", { width, height: 12 }), row);
-  if (withLine) draw(group, "path", { d: `M0,6H${width}` });
-  mark(group, row, width / 2, 6, 4);
-  item.append(text);
+  // Names stand beside their intervals, or above them where the screen is narrow.
+  intervals(parent, plot) {
+    const narrow = parent.clientWidth < 560;
+    const pitch = narrow ? 34 : 24;
+    const bottom = 8 + pitch * plot.series.length;
+    const [svg, width] = canvas(parent, bottom + 40, plot.title);
+    const left = narrow ? 12 : Math.min(width / 2, 16 + 7.5 * Math.max(...plot.series.map((one) => one.name.length)));
+    const x = scale([0, ...plot.series.flatMap((one) => one.points[0])], left, width - 14, 50);
+    xAxis(svg, x, plot.x, (left + width) / 2, 0, bottom);
+    draw(svg, "line", { class: "zero", x1: x(0), x2: x(0), y1: 0, y2: bottom });
+    plot.series.forEach((one, index) => {
+      const [mean, low, high] = one.points[0];
+      const y = pitch * (index + 1) - 6;
+      const group = series(svg, one, `${signed(mean)} (${signed(low)} to ${signed(high)})`);
+      draw(group, "text", { x: 0, y: narrow ? y - 10 : y + 4 }, one.name);
+      draw(group, "line", { x1: x(low), x2: x(high), y1: y, y2: y });
+      mark(group, one, [x(mean), y], 5);
+    });
+  },
+};
+
+function legendItem(parent, one) {
+  const item = add(parent, "span");
+  item.dataset.row = one.id;
+  const group = series(draw(item, "svg", { width: 30, height: 12 }), { place: one.place });
+  draw(group, "path", { d: "M0,6H30", "stroke-dasharray": DASHES[roundOf(one.place)] });
+  mark(group, one, [15, 6], 5);
+  item.append(one.name);
 }

@@ -1,0 +1,34 @@
+"""What a reader must know about how the rows of a table were measured."""
+
+from collections.abc import Iterator, Sequence
+
+from bench.suites import attack_of
+from bench.wording import listing
+
+from .checkpoints import grouped, stored_code
+from .criterion import Criterion
+from .protocols import weakest_first
+from .rows import Row
+from .text import joined
+
+
+def measurement_warnings(rows: Sequence[Row], criterion: Criterion | None) -> Iterator[str]:
+    if criterion is None:
+        yield "Not ranked: no attack covers every example of every row."
+    elif criterion.weak:
+        yield (
+            f"Ranked by {joined([attack_of(key).name for key in criterion.attacks])} alone, which can overstate "
+            "robustness. Evaluate every row with --suite fast or --suite standard before quoting this order."
+        )
+    for key in weakest_first(key for row in rows for own in row.checkpoints for key in own.protocols):
+        ran = [(own.protocols[key], row.name) for row in rows for own in row.checkpoints if key in own.protocols]
+        if len(ways := grouped(dict.fromkeys(ran), lambda pair: pair[0])) > 1:
+            cases = [f"{way} for {listing([name for _, name in own], 4)}" for way, own in sorted(ways.items()) if way]
+            yield f"Figures under {attack_of(key).name} come from different protocols: {'; '.join(cases)}."
+    assumed = [
+        row.name
+        for row in rows
+        if len({frozenset(key for result in own.results for key in stored_code(result)) for own in row.checkpoints}) > 1
+    ]
+    if assumed:
+        yield f"Some seeds of {listing(assumed)} hold no hash of your code. They are pooled as if it had not changed."

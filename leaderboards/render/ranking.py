@@ -1,0 +1,145 @@
+"""A board's ranking, and the attacks that reached only its first examples."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from bench.suites import attack_of
+from bench.wording import counted
+
+from ..boards import Board, per_board
+from ..labels import SPELLED_OUT
+from ..protocols import AUDITED, BEST_KNOWN, CLEAN, COMBINED, DEPARTURES, REFERENCE, WEAK, weakest_first
+from ..rows import Row
+from ..text import duration, setting
+from .columns import MISSING, figures, filled, heading, interval, meaning, names, seed_counts
+from .table import Column, Field, Table
+
+
+@per_board
+def ranking_table(board: Board) -> Table:
+    rows, trained = board.rows, any(row.runs for row in board.rows)
+    seeds = {len(row.checkpoints) for row in rows}
+    times = [row.training_seconds for row in rows]
+    weak = heading(WEAK)
+    columns = [
+        Column("Method" if trained else "Model", [_name(row) for row in rows], numeric=False),
+        Column(
+            "Outer",
+            [Field(row.outer) if row.outer else MISSING for row in rows],
+            numeric=False,
+            on_phone=False,  # it joins the name there
+            meaning="the outer optimiser, which turns losses into a step on the weights",
+        ),
+        *([seed_counts([len(row.checkpoints) for row in rows])] if len(seeds) > 1 else []),
+        *_accuracy_columns(board, board.examples),
+        Column(
+            f"Last {weak}",
+            figures(rows, [row.last_pgd20 for row in rows], bold=False),
+            minor=True,
+            meaning=f"{weak} at the last epoch; the other columns are for the epoch that validation chose",
+        ),
+        Column(
+            "Overfit (%)",
+            figures(rows, [row.overfit for row in rows], bold=False, digits=1),
+            meaning=f"100 · (chosen − last) / chosen, of {weak} at those two epochs",
+        ),
+        Column("Train time", [Field(duration(time.mean), value=time.mean) if time else MISSING for time in times]),
+        Column(
+            "Tuned",
+            [_tuned(row) for row in rows],
+            numeric=False,
+            meaning="the values that a search chose on validation accuracy, and the candidates that it trained",
+        ),
+    ]
+    ranks = Column("#", [Field(str(row.rank), value=row.rank) if row.rank else MISSING for row in rows])
+
+    caption = f"Accuracy (%) on {counted(board.examples, 'test example')} (hash {board.data_sha256[:8]})"
+    caption += f", ranked by {board.criterion.name}." if board.criterion else "."
+    if max(seeds) > 1:
+        caption += f" Mean ± standard deviation over {f'{max(seeds)} ' * (len(seeds) == 1)}seeds."
+    words = {word for row in rows if row.runs for word in re.findall(r"[A-Z]+", f"{row.method} {row.outer}")}
+    terms = {word: text for word, text in SPELLED_OUT.items() if word in words}
+    caption += _shared_training(rows)
+    return Table(board.title, caption, [ranks, *filled(columns)], list(_notes(board)), [r.id for r in rows], terms)
+
+
+def subset_tables(board: Board) -> Iterator[Table]:
+    """A figure on fewer examples stands only beside others on those same examples."""
+    lengths = {len(kept) for own in board.checkpoints for kept in own.outcomes.values()} - {board.examples}
+    for examples in sorted(lengths, reverse=True):
+        rows = [row for row in board.rows if row.score_on(REFERENCE, examples)]
+        yield Table(
+            f"{attack_of(REFERENCE).name} on the first {counted(examples, 'example')}",
+            "Accuracy (%). This is another sample than the ranking's, so compare these figures only with each other.",
+            [names(rows), *_accuracy_columns(replace(board, rows=rows), examples)],
+            row_ids=[row.id for row in rows],
+        )
+
+
+def _name(row: Row) -> Field:
+    return Field(
+        (row.display_name or row.method) + " †" * bool(row.flags), "" if row.display_name else row.suffix.strip()
+    )
+
+
+def _tuned(row: Row) -> Field:
+    if not row.search:
+        return MISSING
+    chosen = ", ".join(f"{key}={setting(key, value)}" for key, value in sorted(row.tuned.items()))
+    return Field(chosen or "–", f"({counted(row.search.trials, 'trial')})")
+
+
+def _accuracy_columns(board: Board, examples: int) -> Iterator[Column]:
+    rows, whole = board.rows, examples == board.examples
+    attacks = weakest_first(key for own in board.checkpoints for key in own.outcomes)
+    for key in [CLEAN, *attacks, *([COMBINED, BEST_KNOWN] if whole else [])]:
+        scores, ranks = [row.score_on(key, examples) for row in rows], whole and key == board.ranked_by
+        if key == BEST_KNOWN and not ranks and scores == [row.scores[board.ranked_by or CLEAN] for row in rows]:
+            continue
+        if not any(scores) or (not board.eps and key != CLEAN):
+            continue
+        ways = [set(row.protocols(key)) for row in rows]
+        mixed = len(shared := set[str]().union(*ways)) > 1
+        fields = figures(rows, scores, bold=whole and not mixed)
+        if mixed:
+            fields = [_marked(field, own - {""}) for field, own in zip(fields, ways, strict=True)]
+        limits = [f"first {examples:,}"] * (not whole) + [
+            way for way in shared if way and not mixed and not way.startswith("code")
+        ]
+        title = heading(key) + f" ({', '.join(limits)})" * bool(limits)
+        on_phone = ranks or key == CLEAN or not (whole and board.ranked_by)
+        yield Column(title, fields, minor=key == BEST_KNOWN and not ranks, on_phone=on_phone, meaning=meaning(key))
+        if ranks:
+            about = f"the confidence interval of {heading(key)} for the choice of test examples, not of seeds"
+            yield Column("95% CI", [interval(row.scores[key]) for row in rows], meaning=about)
+
+
+def _marked(field: Field, protocols: set[str]) -> Field:
+    return replace(field, aside=f"{field.aside} ({'; '.join(sorted(protocols))})".strip()) if protocols else field
+
+
+def _shared_training(rows: Sequence[Row]) -> str:
+    trained = [row.settings for row in rows if row.runs]
+    values = {key: {setting(key, own.get(key)) for own in trained} for key in ("arch", "epochs", "norm", "eps")}
+    phrases = [f"{key}={min(own)}" for key, own in values.items() if len(own) == 1 and key in trained[0]]
+    return f" Trained with {', '.join(phrases)}." if phrases else ""
+
+
+def _notes(board: Board) -> Iterator[str]:
+    for row in board.rows:
+        if row.flags:
+            yield f"† {row.name} is flagged and not ranked. {' '.join(flag.message for flag in row.flags)}"
+    for row in board.rows:
+        yield from (f"{row.name}: {note}" for note in dict.fromkeys(n for run in row.runs for n in run.notes or []))
+    if board.comparisons:
+        yield "Overlapping intervals do not mean that two rows are alike: the paired differences decide that."
+    if any(AUDITED in row.scores for row in board.rows):
+        yield f"{heading(AUDITED)} is {attack_of(AUDITED).meaning}."
+    if audit := board.fast_audit:
+        yield (
+            f"Over {counted(audit.models, 'model')}, {attack_of(AUDITED).name} missed {audit.missed:,} of "
+            f"{attack_of(REFERENCE).name}'s {counted(audit.autoattack_breaks, 'break')} and added {audit.added:,}."
+        )
+    departures = {word for own in board.checkpoints for word in own.protocols.get(REFERENCE, "").split(", ")}
+    yield from (f"{heading(REFERENCE)} ({word}): {text}." for word, text in DEPARTURES.items() if word in departures)

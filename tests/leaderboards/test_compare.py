@@ -1,0 +1,163 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import bench
+from bench.cli.main import main
+
+from .synthetic import SOFTMAX, ones, result, save, training
+
+OURS = Path(__file__).parents[2] / "leaderboards/results"
+
+
+def recipe(method, *counts, **given):
+    return [
+        result(f"{method}-{s}", training(method=method, seed=s), fast=ones(c), **given) for s, c in enumerate(counts)
+    ]
+
+
+def only(*sides, **given):
+    (comparison,) = bench.compare(*sides, **given).comparisons
+    return comparison
+
+
+def test_the_command_gives_the_paired_difference_without_heavy_imports():
+    patterns = [str(OURS / f"cifar10-{method}-msgd-linf-*") for method in ("trades", "at")]
+    words = [sys.executable, "-X", "importtime", "-m", "bench", "compare", *patterns, "--json"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    (found,) = json.loads(done.stdout)["comparisons"]
+    assert [round(found[key], 2) for key in ("difference", "low", "high")] == [3.15, 1.87, 4.43]
+    said = [found[key] for key in ("name", "baseline", "attack", "verdict")]
+    assert said == ["AT + MSGD", "TRADES + MSGD", "fast", "no verdict: one seed"]
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "numpy", "scipy"}
+
+
+@pytest.mark.parametrize(
+    ("baseline", "other", "verdict", "of_weights"),
+    [
+        (recipe("at", 100, 102, 99), recipe("mart", 130, 133, 131), "better", False),
+        (recipe("at", 100, 102, 99), recipe("mart", 70, 71, 69, 72, 70), "worse", False),
+        (recipe("at", 100, 102, 99), recipe("mart", 90, 180, 120), "not distinguishable", False),
+        (recipe("at", 100), recipe("mart", 190), "no verdict: one seed", False),
+        (recipe("at", 100, 102, 99), recipe("mart", 190), "no verdict: one seed", False),
+        (recipe("at", 100, 102, 99), recipe("mart", 190, 190, flags=[SOFTMAX]), "no verdict: flagged", False),
+        (recipe("at", 100, 102, 99), result(fast=ones(130)), "better", False),
+        (result("a", fast=ones(100)), result("b", fast=ones(130)), "better", True),
+    ],
+)
+def test_a_verdict_claims_no_more_than_the_evidence(baseline, other, verdict, of_weights):
+    found = only(baseline, other)
+    assert (found.verdict, found.of_weights) == (verdict, of_weights)
+    assert ("these very weights" in found.sentence) == of_weights
+
+
+def test_two_runs_can_be_judged_as_weights():
+    assert only(recipe("at", 100), recipe("mart", 130), weights=True).sentence.startswith("MART + MSGD is better")
+
+
+def test_an_open_question_says_what_is_ruled_out_and_what_would_settle_it():
+    found = only(recipe("at", 100, 110, 90), recipe("mart", 120, 108, 117))
+    gain, loss = map(float, re.fullmatch("a gain over (.*) or a loss over (.*)", found.ruled_out).groups())
+    assert 0 <= gain - found.high < 0.1 and 0 <= loss + found.low < 0.1
+    assert "seeds" in found.to_settle and "would settle a gap of 7.5" in found.sentence
+
+
+def test_folders_files_and_patterns_name_the_same_seeds(tmp_path):
+    for made in recipe("at", 100, 102, 99) + recipe("mart", 130, 133, 131):
+        save(tmp_path / made.name.split("-")[0] / made.name, made)
+    (tmp_path / "at/at-0.log").write_text("not a result")
+    ways = [tmp_path / "at", str(tmp_path / "*/at-*"), list(tmp_path.glob("at/**/*.json"))]
+    assert [only(way, tmp_path / "mart").difference for way in ways] == pytest.approx([15.5] * 3)
+    split = bench.compare(*sorted(tmp_path.glob("at/*/")))
+    assert [pair.name for pair in split.comparisons] == [str(tmp_path / "at/at-1"), str(tmp_path / "at/at-2")]
+    assert "one pattern in quotes" in split.warnings[0]
+
+
+def test_samples_of_different_lengths_are_compared_on_the_examples_that_they_share():
+    short, long = result("a", sample="first", fast="1000"), result("b", fast="11100000")
+    assert only(short, long).difference == 50
+    assert "only the name" in bench.compare(short, long).warnings[0]
+    short, long = (
+        replace(short, first_sha256="x", labels="0 1 2 1"),
+        replace(long, first_sha256="x", labels="0 1 2 1 0 0 0 0"),
+    )
+    assert bench.compare(short, long).warnings == []
+    for other in (replace(long, first_sha256="y"), replace(long, labels="0 1 2 11 0 0 0 0")):
+        with pytest.raises(bench.UsageError, match="share no test examples"):
+            bench.compare(short, other)
+
+
+def test_a_chosen_attack_is_compared_where_it_reached_them_all():
+    first, second = result("a", fast="1111", autoattack="10"), result("b", fast="1110", autoattack="111")
+    assert (only(first, second).difference, only(first, second, attack="autoattack").difference) == (-25, 50)
+    with pytest.raises(bench.UsageError, match="Did you mean autoattack"):
+        bench.compare(first, second, attack="autoatack")
+
+
+def test_more_comparisons_widen_each_interval():
+    sides = [result(name, fast=ones(count)) for name, count in [("a", 100), ("b", 110), ("c", 120)]]
+    assert bench.compare(*sides).comparisons[0].low < only(*sides[:2]).low
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("missing*", "Nothing matches"),
+        ("model.pt", "bench eval"),
+        ("empty", "bench eval"),
+        ("mixed", "several recipes: AT"),
+        ("linf", "share no test examples under one threat"),
+        ("elsewhere", "share no test examples"),
+        ("pgd", "No attack covers"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(other, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").mkdir()
+    Path("model.pt").write_bytes(b"PK")
+    save(Path("mixed"), *recipe("at", 100), *recipe("mart", 100))
+    for name, given in {"base": {}, "linf": {"norm": "linf"}, "elsewhere": {"sample": "other"}}.items():
+        save(Path(name), *recipe("at", 100, **given))
+    save(Path("pgd"), result(pgd20=ones(100)))
+    assert main(["compare", "base", other]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_our_rows_commands_name_no_stray_folder_or_local_file():
+    for model in (m for b in bench.leaderboard([OURS]).to_dict()["boards"] for r in b["rows"] for m in r["models"]):
+        train, (evaluation,) = model["train_command"], model["eval_commands"]
+        assert "--data cifar10 " in train and model["needs"] == []
+        assert train.split()[-2:] == ["--out", evaluation.split()[2]]
+
+
+def test_a_rows_commands_repeat_it_in_an_empty_folder(tmp_path, monkeypatch):
+    for folder in ("project", "empty"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    Path("my loss.py").write_text(
+        "from torch.nn.functional import cross_entropy\n"
+        "def loss(model, x, x_adv, y, *, scale=1): return scale * cross_entropy(model(x_adv), y, reduction='none')\n"
+    )
+    bench.train(
+        "deep/my run", arch="fc-a", method="my loss.py:loss:scale=2", epochs=1, steps=1, train_size=200, plain=True
+    )
+    bench.evaluate_checkpoint("deep/my run", suite="pgd", n=30)
+
+    def row(folder):
+        return bench.leaderboard([folder]).to_dict()["boards"][0]["rows"][0]
+
+    before = row("deep")
+    (model,) = before["models"]
+    assert model["needs"] == [str(tmp_path / "project/my loss.py")]
+    monkeypatch.chdir(tmp_path / "empty")
+    assert [main(shlex.split(line)[1:]) for line in [model["train_command"] + " --plain", *model["eval_commands"]]] == [
+        0,
+        0,
+    ]
+    assert (row("runs")["models"][0]["sha256"], row("runs")["accuracy"]) == (model["sha256"], before["accuracy"])
