@@ -18,8 +18,9 @@ from bench.sweep.cells import Cell
 from bench.sweep.job import Job
 from bench.sweep.machine import lay_out
 from bench.sweep.passes import ROBUST_SHARE, attacked, epoch_passes, evaluation_passes
-from bench.sweep.preflight import open_data
+from bench.sweep.preflight import open_test_data
 from bench.sweep.timing import Examples, attack_pace, operation_seconds, training_pace
+from bench.training.feed import Feed
 
 # So that a dry run downloads nothing.
 _DOWNLOADS = {
@@ -112,7 +113,7 @@ class _Estimator:
         return paces.get(kind, sum(paces.values()) / len(paces))
 
     def _examples_of(self, cell: Cell) -> Examples | None:
-        key = (cell.training.data, cell.training.image_size)
+        key = (cell.training.data, cell.training.image_size, cell.training.class_order, cell.training.layout)
         if key not in self._examples:
             try:
                 self._examples[key] = _DOWNLOADS.get(dataset_name(cell.training.data) or "") or _read(cell)
@@ -123,7 +124,7 @@ class _Estimator:
 
 
 def _read(cell: Cell) -> Examples:
-    dataset = open_data(cell, need_train=True)
-    train, test = dataset.train, open_data(cell, need_train=False).test if cell.evaluation.data else dataset.test
+    feed = Feed(cell.training, torch.device("cpu"))
+    train, test = feed.dataset.train, open_test_data(cell, feed)
     assert train is not None
-    return Examples(train.shape, dataset.classes, len(train), len(test) if test else 0)
+    return Examples(train.shape, feed.dataset.classes, len(train), len(test), feed)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bench.data.loading import load_dataset
-from bench.data.split import Dataset
+from bench.data.split import Split
 from bench.evaluation.added import added_attacks
 from bench.hardware.devices import own_random_state
 from bench.progress import SILENT, Progress
@@ -17,7 +17,8 @@ from bench.training.feed import Feed
 from bench.training.network import initial_model
 from bench.training.step import load_pieces
 
-_DATA = ("data", "data_dir", "image_size", "train_size", "val_size", "augment", "batch_size", "extra_data")
+_DATA = ("data", "data_dir", "image_size", "class_order", "layout", "extra_data")
+_FEED = (*_DATA, "train_size", "val_size", "augment", "batch_size")
 _NETWORK = ("arch", "normalize", "init")
 
 
@@ -31,23 +32,28 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     with own_random_state(cpu):
         for cell, *_ in _alike(cells, ["method", "inner", "outer"]):
             load_pieces(cell.training)
-        for sharing_data in _alike(cells, _DATA):
+        for sharing_data in _alike(cells, _FEED):
             feed = Feed(sharing_data[0].training, cpu)
             for cell, *_ in _alike(sharing_data, _NETWORK):
                 initial_model(cell.training, feed, SILENT)
-            if sharing_data[0].evaluation.data or feed.dataset.test is None:
-                open_data(sharing_data[0], need_train=False)
+            open_test_data(sharing_data[0], feed)
 
 
-def open_data(cell: Cell, *, need_train: bool) -> Dataset:
-    settings = cell.training if need_train else cell.evaluation
+def open_test_data(cell: Cell, feed: Feed) -> Split:
+    settings = cell.evaluation
+    if feed.dataset.test is not None and not settings.data:
+        return feed.dataset.test
     side = settings.image_size or cell.training.image_size
-    return load_dataset(
+    test = load_dataset(
         settings.data or cell.training.data,
         data_dir=Path(settings.data_dir) if settings.data_dir else None,
         image_size=(3, side, side) if side else None,
-        need_train=need_train,
-    )
+        class_order=settings.class_order,
+        class_names=feed.dataset.class_names,
+        need_train=False,
+    ).test
+    assert test is not None
+    return test
 
 
 def _alike(cells: list[Cell], names: Iterable[str]) -> Iterable[list[Cell]]:

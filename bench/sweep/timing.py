@@ -13,8 +13,11 @@ from bench.hardware.tuning import evaluation_dtype, pass_flops, tune, untuned
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.models.sources import open_model
+from bench.probing import probe
 from bench.progress import SILENT
 from bench.speed.timing import seconds
+from bench.training.feed import Feed
+from bench.training.network import initial_model
 from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
 
@@ -29,6 +32,7 @@ class Examples(NamedTuple):
     classes: int
     train: int
     test: int
+    feed: Feed | None = None  # where the data is at hand
 
 
 def training_pace(settings: TrainSettings, examples: Examples, device: torch.device) -> float:
@@ -60,14 +64,21 @@ def operation_seconds(device: torch.device) -> float:
 def _model_and_batch(
     settings: TrainSettings, examples: Examples, rows: int, device: torch.device
 ) -> tuple[nn.Module, Tensor, Tensor]:
-    if settings.init is None:
-        network = build_network(settings.arch, examples.shape, examples.classes)
+    if examples.feed:
+        model, card = initial_model(settings, examples.feed, SILENT)
+        shape = card.shape
     else:
-        network, _ = open_model(settings.init, arch=settings.arch).build(examples.shape, examples.classes)
-    model = Normalized(network, NONE).to(device).eval()
+        shape, classes = examples.shape, examples.classes
+        if settings.init is None:
+            network = build_network(settings.arch, shape, classes)
+        else:
+            network, _ = open_model(settings.init, arch=settings.arch).build(shape, classes)
+        calling = probe(network.eval(), settings.init or settings.arch, torch.rand(2, *shape), classes).calling
+        model = Normalized(network, NONE, calling)
+    model = model.to(device).eval()
     if device.type == "cpu":
-        rows = min(rows, max(4, int(_MOST_FLOPS_PER_CPU_BATCH / pass_flops(model, torch.rand(1, *examples.shape)))))
-    x = torch.rand(max(2, rows), *examples.shape, device=device)
+        rows = min(rows, max(4, int(_MOST_FLOPS_PER_CPU_BATCH / pass_flops(model, torch.rand(1, *shape)))))
+    x = torch.rand(max(2, rows), *shape, device=device)
     return model, x, torch.randint(examples.classes, (len(x),), device=device)
 
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -39,9 +40,17 @@ def test_only_what_is_left_has_a_cost(two_seeds, unbroken):
 
 
 def test_a_named_data_set_is_not_downloaded(monkeypatch):
-    monkeypatch.setattr("bench.sweep.preflight.load_dataset", lambda *_, **__: pytest.fail("the data was opened"))
+    monkeypatch.setattr("bench.training.feed.load_dataset", lambda *_, **__: pytest.fail("the data was opened"))
     report = run_sweep("engm-l2", dry_run=True, arch="fc-a", method="at", outer="msgd", suite="pgd", n=1)
     assert [cell.passes for cell in report.cells if not cell.trial] == [200 * (49_000 * 23 + 1000 * 22) + 68] * 6
+
+
+def test_a_lazy_network_for_sequences_gets_an_estimate():
+    x, y = np.random.default_rng(0).random((60, 2, 12), dtype=np.float32), np.arange(60) % 3
+    np.savez("series.npz", x_train=x[:50], y_train=y[:50], x_test=x[50:], y_test=y[50:])
+    layers = "nn.Conv1d(2, 4, 3), nn.Flatten(), nn.LazyLinear(3)"
+    Path("net.py").write_text(f"from torch import nn\ndef make():\n    return nn.Sequential({layers})")
+    assert run_sweep(write_sweep("s.toml", "series.npz", ""), dry_run=True, arch="net.py:make").estimated_seconds
 
 
 def test_missing_data_leaves_the_list_without_an_estimate(capsys):
