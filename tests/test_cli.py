@@ -10,7 +10,7 @@ import bench
 from bench.cli.main import main
 
 
-@pytest.mark.parametrize("command", ["", "demo", "train", "eval", "sweep", "compare", "leaderboard", "speed"])
+@pytest.mark.parametrize("command", ["", "demo", "train", "eval", "sweep", "status", "compare", "leaderboard", "speed"])
 def test_help_loads_nothing_heavy(command):
     words = [sys.executable, "-X", "importtime", "-m", "bench", *command.split(), "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)

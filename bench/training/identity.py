@@ -69,7 +69,7 @@ def _changed_settings(before: TrainSettings, now: TrainSettings) -> list[str]:
 def _edited(stored: dict[str, Any], settings: TrainSettings) -> list[str]:
     if "code" in stored:
         now = code_digests(settings)
-        return [name for name, digest in stored["code"].items() if now.get(name) != digest]
+        return [name for name, digest in stored["code"].items() if getattr(settings, name) and now.get(name) != digest]
     # Before `code`, only the method's own file was hashed.
     digest = stored.get("method_sha256")
     return ["method"] if digest and digest != file_digest(piece_from(settings.method).target) else []

@@ -12,7 +12,8 @@ import torch
 
 from bench.attacks.graphs import graph_cache
 from bench.attacks.modes import eval_mode
-from bench.errors import RunError, UsageError
+from bench.data.in_memory import saved_for_training
+from bench.errors import BenchError, RunError, UsageError
 from bench.files import write_json
 from bench.hardware.cluster import Cluster, joined
 from bench.hardware.devices import (
@@ -24,6 +25,7 @@ from bench.hardware.devices import (
     seed_all,
 )
 from bench.hardware.tuning import autotuned_convolutions
+from bench.models.user_code import code_digest
 from bench.progress import SILENT, Progress
 from bench.runs import History, Run
 from bench.settings import flag, radius_warning
@@ -57,6 +59,8 @@ class Trained:
 
 def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any) -> Trained:
     """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
+    if not isinstance(given.get("data") or "", str | Path):
+        given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser()))
     given = layered(given | {"out": out})
     out, settings = given.pop("out", None), train_settings(given)
     run = Run(Path(str(out or Path("runs") / settings.name())).expanduser())
@@ -76,10 +80,11 @@ def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given
             training = _Training(settings, run, device, cluster, progress)
             stack.enter_context(cluster.owning(run.folder))
             history = training.finish(log)
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             # Unlike evaluation, training cannot halve the batch: that would change what is learnt.
+            where = f"{error} " if isinstance(error, BenchError) else ""
             raise RunError(
-                f"{describe_device(device)} ran out of memory. Free some and run the same command again, "
+                f"{where}{describe_device(device)} ran out of memory. Free some and run the same command again, "
                 f"or use a --batch-size below {settings.batch_size} in a new --out."
             ) from None
     return Trained(run.folder, history, best_epoch(history) or len(history))
@@ -114,6 +119,8 @@ class _Training:
     def finish(self, log: Callable[[dict[str, float]], None] | None) -> History:
         settings, run = self.settings, self.run
         config = run_config(settings, self.feed.description(), self.device)
+        if settings.init and (digest := code_digest(self.card.arch)):
+            config["code"]["arch"] = digest  # the checkpoint may have named it
         config |= {"takes_context": True} if self.stepper.takes_context else {}
         config = self.cluster.by_leader(partial(claim, run, settings, config))
         self.notes = list(config.get("notes", []))
