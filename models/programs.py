@@ -15,7 +15,8 @@ class Program(nn.Module):
 
     def __init__(self, program: nn.Module) -> None:
         super().__init__()
-        vars(program).setdefault("training", False)  # freezing removes it
+        if not hasattr(program, "training"):  # freezing removes it
+            vars(program)["training"] = False
         self.program, self.training = program, False
         self.fewest, self.most = _batch_sizes(program) if isinstance(program, fx.GraphModule) else (1, sys.maxsize)
 
@@ -46,8 +47,14 @@ def as_module(model: Any) -> Any:
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     exported = isinstance(model, fx.GraphModule) and "train" in vars(model)
-    frozen = isinstance(model, torch.jit.ScriptModule) and not hasattr(model, "training")
+    frozen = isinstance(model, torch.jit.ScriptModule) and not model._c.hasattr("training")
     return Program(model) if exported or frozen else model
+
+
+def frozen_weights(network: nn.Module) -> dict[str, Any]:
+    """Freezing turns a TorchScript program's weights into constants, which its state dict leaves out."""
+    frozen = isinstance(network, Program) and isinstance(network.program, torch.jit.ScriptModule)
+    return dict(network.program.code_with_constants[1].const_mapping) if frozen else {}  # type: ignore[index,union-attr]
 
 
 def is_program(network: nn.Module) -> bool:

@@ -21,6 +21,6 @@ def fresh_torchvision_network(name: str, shape: tuple[int, ...], classes: int) -
         raise ModelError(f"torchvision cannot build {name} for {dimensions(shape)} images ({cause(error)}).") from error
     if shape[0] != 3:
         path, stem = next((path, layer) for path, layer in network.named_modules() if isinstance(layer, nn.Conv2d))
-        geometry: Any = stem.kernel_size, stem.stride, stem.padding
-        network.set_submodule(path, nn.Conv2d(shape[0], stem.out_channels, *geometry, bias=stem.bias is not None))
+        geometry: dict[str, Any] = {name: getattr(stem, name) for name in ("kernel_size", "stride", "padding")}
+        network.set_submodule(path, nn.Conv2d(shape[0], stem.out_channels, bias=stem.bias is not None, **geometry))
     return network

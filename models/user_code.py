@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from bench.errors import ModelError
@@ -81,8 +81,8 @@ def files_digest(files: Iterable[Path]) -> str | None:
 
 def classes_digest(classes: Iterable[type]) -> str | None:
     """Of the user's files that define these classes. A running script is left out: it holds settings too."""
-    methods = [(kind.__module__, vars(kind).get("forward")) for own in set(classes) for kind in own.__mro__]
-    files = {(module, method.__code__.co_filename) for module, method in methods if hasattr(method, "__code__")}
+    methods = [(kind.__module__, part) for own in set(classes) for kind in own.__mro__ for part in vars(kind).values()]
+    files = {(module, method.__code__.co_filename) for module, method in methods if isinstance(method, FunctionType)}
     return files_digest({Path(file) for module, file in files if is_local(module, file) and Path(file).is_file()})
 
 

@@ -76,6 +76,7 @@ def _has_length(source: Any) -> bool:
 
 
 def _batches(source: Any, shuffle: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    pairs: Iterable[tuple[Tensor, Tensor]]
     if isinstance(source, torch_data.DataLoader):
         pairs, batched = map(_pair, _in_order(source, shuffle)), True
     elif hasattr(source, "__getitem__") and hasattr(source, "__len__"):

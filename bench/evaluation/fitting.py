@@ -76,8 +76,9 @@ def fitted(
             progress.note(f"The model takes the examples only as they are stored, {stored}.")
         elif theirs:
             rows = min(_BATCH, settings.batch_size or _BATCH)
-            predictions = [_predictions(one, normalization, test.to(device), rows) for one in (ours, theirs)]
-            fit = theirs if _stored_wins(predictions, test, stored, handed_over, progress) else ours
+            compared = _spread(test).to(device)
+            predictions = [_predictions(one, normalization, compared, rows) for one in (ours, theirs)]
+            fit = theirs if _stored_wins(predictions, compared, stored, handed_over, progress) else ours
         else:
             fit = ours
     for notice in fit.probed.notices:
@@ -98,17 +99,17 @@ def _as_trained(card: Card, dataset: Dataset, shape: tuple[int, ...]) -> Layout 
     return Layout(card.shape)
 
 
-def _spread(split: Split) -> Tensor:
+def _spread(split: Split) -> Split:
     """Files are often sorted by class."""
     count = min(len(split), _COMPARED)
-    return torch.arange(count) * len(split) // count
+    return split.select(torch.arange(count) * len(split) // count)
 
 
 @torch.no_grad()
 def _predictions(fit: Fit, normalization: Normalization, split: Split, rows: int) -> Tensor:
     normalization.check_fits(split.shape)
     model, logits = fit.model(normalization), []
-    for indices in _spread(split).split(rows):
+    for indices in torch.arange(len(split)).split(rows):
         x = split.inputs(indices)
         torch.manual_seed(0)  # a random model draws the same for both layouts
         logits.append(model.to(x.device)(x))
@@ -121,7 +122,7 @@ def _stored_wins(
     """For a network that runs on both layouts, as one that flattens its input does. McNemar's paired test decides."""
     if torch.equal(*predictions) and (len(predictions[0].unique()) > 1 or not stored.channels_last):
         return False
-    ours, theirs = (predicted == split.labels[_spread(split)] for predicted in predictions)
+    ours, theirs = (predicted == split.labels for predicted in predictions)
     wins, losses = int((theirs & ~ours).sum()), int((ours & ~theirs).sum())
     clear = abs(wins - losses) > _STANDARD_ERRORS * math.sqrt(wins + losses)
     scores = (

@@ -122,7 +122,7 @@ def _dataset(data: str, source: ModelSource, settings: EvalSettings, checkpoint:
     return load_dataset(
         data,
         data_dir=folder,
-        image_size=(3, side, side) if side else source.image_format and images.size,
+        image_size=(3, side, side) if side else images.size if source.image_format else None,
         crop_fraction=images.crop_fraction,
         interpolation=images.interpolation,
         crop_mode=images.crop_mode,

@@ -11,6 +11,7 @@ from bench.attacks.threat import Threat
 from bench.data.split import Dataset, Split
 from bench.evaluation.settings import EvalSettings
 from bench.leaderboards.record import DataInfo, ModelInfo
+from bench.models.programs import frozen_weights
 from bench.norms import DEFAULT_NORM
 from bench.progress import Progress
 from bench.settings import radius_and_step, radius_warning
@@ -38,10 +39,10 @@ class Subject:
 
 def describe_model(network: nn.Module, source: str, arch: str, normalization: str) -> ModelInfo:
     sha = hashlib.sha256()
-    for name, tensor in network.state_dict().items():
+    for name, tensor in (network.state_dict() | frozen_weights(network)).items():
         if isinstance(tensor, Tensor):
             sha.update(repr((name, *tensor.shape)).encode())
-            sha.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            sha.update(tensor.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8).numpy().data)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     return ModelInfo(source, arch, normalization, parameters, sha.hexdigest())
 

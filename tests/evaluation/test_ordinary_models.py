@@ -91,6 +91,13 @@ def test_programs_in_memory_and_in_files(kind, files, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+def test_frozen_programs_are_told_apart_by_their_weights():
+    x, y = examples(linear())
+    programs = [PROGRAMS["frozen"](nn.Sequential(nn.Flatten(), nn.Linear(36, 5)), x) for _ in range(2)]
+    first, second, again = (bench.evaluate(program, x, y, eps=0).model.sha256 for program in [*programs, programs[0]])
+    assert first == again != second
+
+
 def test_a_program_exported_in_training_mode_is_flagged():
     x, y = examples(linear())
     program = torch.export.export(nn.Sequential(nn.BatchNorm2d(1), linear()).train(), (x,)).module()
