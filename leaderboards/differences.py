@@ -83,6 +83,8 @@ class Contrast:
         estimates = _estimates(treated, control, overlap, pooled)
         self._rate = ERROR_RATE / family / max(len(estimates), 1)
         self._noise = min(estimates, key=self._seed_part, default=None)
+        # With more seeds each row speaks for itself, so a plan does not carry the table's caution along.
+        self._planned = estimates[0] if pooled and estimates and self._noise is estimates[-1] else self._noise
         self.seeds = min((sample.size for sample in (treated, control) if sample.noise), default=1)
         self.examples = n
         self._half = math.sqrt(self._z**2 * self._example_variance + max(self._seed_part(self._noise), 0))
@@ -107,7 +109,7 @@ class Contrast:
         return student_quantile(self._rate, noise.degrees) ** 2 * noise.variance - self._z**2 * noise.residual
 
     def _detectable(self, seed_growth: float, example_growth: float) -> float:
-        noise = self._noise or SeedNoise(0, 0, 1)
+        noise = self._planned or SeedNoise(0, 0, 1)
         of_examples = max(self._example_variance - noise.residual, 0) / example_growth
         of_seeds = (max(noise.variance - noise.residual, 0) + noise.residual / example_growth) / seed_growth
         degrees = noise.degrees * (self.seeds * seed_growth - 1) / max(self.seeds - 1, 1)

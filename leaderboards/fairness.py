@@ -29,15 +29,16 @@ def is_clipped(row: Row) -> bool:
 
 
 def _edges(rows: Sequence[Row]) -> Iterator[str]:
-    found = []
+    found: dict[str, list[str]] = {}
     for row in rows:
         for key, value in row.tuned.items():
             tried = row.search.tried.get(key, []) if row.search else []
             numeric = all(type(candidate) in (int, float) for candidate in tried)
             if numeric and len(set(tried)) > 1 and value and value in (min(tried), max(tried)):  # nothing is below 0
-                found.append(f"{row.name} ({key}={setting(key, value)})")
+                found.setdefault(f"{key}={setting(key, value)}", []).append(row.name)
     if found:
-        yield f"The search's winner lies on the edge of its range, so better values may lie beyond: {listing(found)}."
+        cases = "; ".join(f"{value} for {listing(names, 4)}" for value, names in sorted(found.items()))
+        yield f"The search's winner lies on the edge of its range, so better values may lie beyond: {cases}."
 
 
 def _budgets(rows: Sequence[Row]) -> Iterator[str]:

@@ -39,7 +39,8 @@ def protocol(result: Result, attack: str) -> str:
     if attack == REFERENCE:
         departures += ["non-standard"] * (not result.autoattack_standard)
         departures += [result.autoattack_version] * (result.autoattack_version != "standard")
-        departures += ["16-bit"] * any("16" in lever for lever in result.levers.get(attack, []))
+        levers = [lever for stage, own in result.levers.items() if stage.partition("/")[0] == attack for lever in own]
+        departures += ["16-bit"] * any("16" in lever for lever in levers)
     if attack in result.code:
         departures.append(f"code {result.code[attack][:6]}")
     return ", ".join(departures)

@@ -79,6 +79,7 @@ def show_table(table: Table, console: Console, warnings: Sequence[str] = ()) -> 
 
     from bench.leaderboards.text import plain
 
+    table = table.with_prose_below() if console.width < WIDE else table
     console.print()
     console.print(Text(plain(table.title), style="bold underline"), Text(plain(table.caption)), sep="\n")
     for warning in warnings:

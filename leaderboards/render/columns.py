@@ -9,9 +9,8 @@ from bench.wording import counted
 from ..intervals import Score, Spread
 from ..protocols import BEST_KNOWN, CLEAN, COMBINED
 from ..rows import Row
-from .table import Column, Field
+from .table import MISSING, Column, Field
 
-MISSING = Field("–")
 _NOT_ATTACKS = {
     CLEAN: ("Natural", "accuracy on the clean examples"),
     COMBINED: ("Combined", "examples that survived each of the attacks that all rows met"),

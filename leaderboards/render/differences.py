@@ -10,8 +10,8 @@ from ..differences import Difference
 from ..protocols import CLEAN
 from ..rows import Row
 from ..text import signed
-from .columns import MISSING, filled, heading, names, seed_counts
-from .table import Column, Field, Table
+from .columns import filled, heading, names, seed_counts
+from .table import MISSING, Column, Field, Table
 
 
 def baseline_table(board: Board, baseline: Row, pairs: Sequence[Comparison]) -> Table:

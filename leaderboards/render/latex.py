@@ -1,12 +1,10 @@
 """Boards as booktabs tables."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from ..boards import Board
 from ..text import plain
-from .columns import MISSING
 from .profile import threat_tables
 from .published import published_tables
 from .table import Table
@@ -44,18 +42,9 @@ def escape(text: str) -> str:
     return escaped.replace(r"$\ell$2", r"$\ell_2$").replace(r"$\ell$$\infty$", r"$\ell_\infty$")
 
 
-def _prose(table: Table) -> Iterator[str]:
-    for name, *fields in table.rows:
-        said = [
-            (c.heading, own) for c, own in zip(table.columns[1:], fields, strict=True) if c.prose and own != MISSING
-        ]
-        if said:
-            yield f"{name.whole}. " + " ".join(f"{heading}: {own.whole}." for heading, own in said)
-
-
 def _float(table: Table, title: str, warnings: Sequence[str] = ()) -> str:
-    notes = escape(" ".join([*warnings, *_prose(table), *table.notes]))
-    table = replace(table, columns=[column for column in table.columns if not column.prose])
+    table = table.with_prose_below()
+    notes = escape(" ".join([*warnings, *table.notes]))
     lines = [
         r"\begin{table}",
         r"\centering",

@@ -12,8 +12,8 @@ from ..labels import SPELLED_OUT
 from ..protocols import AUDITED, BEST_KNOWN, CLEAN, COMBINED, DEPARTURES, REFERENCE, WEAK, weakest_first
 from ..rows import Row
 from ..text import duration, setting
-from .columns import MISSING, figures, filled, heading, interval, meaning, names, seed_counts
-from .table import Column, Field, Table
+from .columns import figures, filled, heading, interval, meaning, names, seed_counts
+from .table import MISSING, Column, Field, Table
 
 
 @per_board

@@ -17,6 +17,9 @@ class Field:
         return f"{self.text} {self.aside}".strip()
 
 
+MISSING = Field("–")
+
+
 @dataclass(frozen=True)
 class Column:
     heading: str
@@ -25,7 +28,7 @@ class Column:
     minor: bool = False  # left out of a narrow terminal
     on_phone: bool = True  # false where it would push the deciding column off the screen
     meaning: str = ""
-    prose: bool = False  # on paper it goes below the table, whose type it would shrink
+    prose: bool = False  # goes below the table where width is short
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ class Table:
         columns = [replace(column, fields=column.fields[:count]) for column in self.columns]
         note = f"The first {count} of {len(self.rows)} rows; index.html has them all."
         return replace(self, columns=columns, notes=[*self.notes, note])
+
+    def with_prose_below(self) -> "Table":
+        notes = []
+        for place, name in enumerate(self.columns[0].fields):
+            said = [(own.heading, own.fields[place]) for own in self.columns if own.prose]
+            if sentences := [f"{heading}: {field.whole}." for heading, field in said if field is not MISSING]:
+                notes.append(" ".join([f"{name.whole}.", *sentences]))
+        return replace(self, columns=[own for own in self.columns if not own.prose], notes=notes + self.notes)
 
     def lines(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
         """The body for a text format; `bold` wraps the best values, as in "**%s**"."""

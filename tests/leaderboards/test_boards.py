@@ -246,7 +246,11 @@ CLIPPED = {"outer": "engm", "history": [{"epoch": 1, "mean_weight": 0.3}]}
 @pytest.mark.parametrize(
     ("first", "second", "warning"),
     [
-        (searched(0.1), searched(1.0) | {"method": "mart"}, "edge of its range, so better values may lie beyond: MART"),
+        (
+            searched(0.1),
+            searched(1.0) | {"method": "mart"},
+            "edge of its range, so better values may lie beyond: lr=1 for MART",
+        ),
         (
             searched(0.1),
             searched(0.1, (0.03, 0.1, 0.3)) | {"method": "mart"},

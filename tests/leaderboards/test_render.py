@@ -143,7 +143,7 @@ def test_radius_zero_and_the_version_for_random_models_export_no_robustbench_ent
     ("change", "mark"),
     [
         ({"autoattack_version": "rand"}, "rand"),
-        ({"levers": {"autoattack": ["fp16"]}}, "16-bit"),
+        ({"levers": {"autoattack/apgd-t": ["fp16"]}}, "16-bit"),
         ({"threat": result(step=0.002).threat}, "step 0.002"),
     ],
 )
@@ -208,3 +208,9 @@ def test_the_latex_compiles_and_fits_the_page(tmp_path):
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, input=b"", capture_output=True)
     assert done.returncode == 0, done.stdout[-1500:]
     assert not re.search(rb"Overfull \\hbox \(\d\d|Float too large", done.stdout)
+
+
+@pytest.mark.parametrize("name", ["leaderboard.md", "leaderboard.tex", "index.html"])
+def test_every_document_says_what_an_open_comparison_rules_out(name):
+    text = rendered(result("a", fast="1" * 60 + "0" * 40), result("b", fast="0" * 8 + "1" * 58 + "0" * 34))[name]
+    assert re.search(r"not distinguishable.*a gain over [\d.]+ or a loss over.*\d examples", text, re.DOTALL)
