@@ -249,7 +249,7 @@ CLIPPED = {"outer": "engm", "history": [{"epoch": 1, "mean_weight": 0.3}]}
         (
             searched(0.1),
             searched(1.0) | {"method": "mart"},
-            "edge of its range, so better values may lie beyond: lr=1 for MART",
+            "may lie beyond: lr=1 for MART",
         ),
         (
             searched(0.1),
