@@ -33,11 +33,11 @@ def test_the_command_fills_the_run_folder(tmp_path, capsys):
     assert json.loads(printed.out)["history"] == run.history()
     assert "epoch 2/2" in printed.err
     assert {path.name for path in tmp_path.glob("[!.]*")} == {
-        *("config.json", "history.jsonl", "curves.png", "gradients.png"),
+        *("config.json", "history.jsonl", "curves.png", "curves.pdf", "gradients.png", "gradients.pdf"),
         *("best.safetensors", "last.safetensors", "resume.safetensors"),
     }
     assert set(run.history()[0]) == {
-        *("epoch", "lr", "loss", "eligible", "val_clean", "val_robust", "seconds", "fit_correlation"),
+        *("epoch", "lr", "loss", "eligible", "val_clean", "val_robust", "val_one_step", "seconds", "fit_correlation"),
         *("norm_p10", "norm_median", "norm_p90", "clipped_share", "mean_weight", "gradient_variance"),
     }
     assert all(Image.open(tmp_path / name).width > 1000 for name in ("curves.png", "gradients.png"))

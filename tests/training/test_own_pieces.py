@@ -56,6 +56,17 @@ def test_the_manuals_loss_runs_under_engm_and_awp():
     torch.testing.assert_close(seen.norms, oracles.example_norms(twin, pairing(twin, x, x_adv, y)), rtol=1e-4, atol=0)
 
 
+def test_the_manuals_sweep_ends_with_verdicts_and_a_run_that_loads():
+    sweep = re.search("```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+    shorter = sweep.replace("epochs = 12", "epochs = 1\narch = 'fc-a'\nsteps = 1").replace('"fast"', '"pgd"')
+    Path("mine.toml").write_text(shorter.replace("[0, 1, 2]", "[0, 1]"))
+    assert main(["sweep", "mine.toml", "--workers", "1"]) == 0
+    (comparison,) = bench.compare("runs/mine/*trades*", "runs/mine/*share0.3*").comparisons
+    assert "share=0.3" in comparison.name and not comparison.verdict.startswith("no verdict")
+    model = bench.load(re.search(r'bench\.load\("(.*?)"', PAGE)[1])
+    assert model(torch.rand(2, 1, 8, 8)).shape == (2, 10) and not model.training
+
+
 def test_the_manuals_sam_takes_the_gradient_uphill_and_the_statistics_where_it_stands():
     model, twin, (x, y) = network(batch_norm=True), network(batch_norm=True), batch()
     take_step(stepper_for(model, method="natural", outer="sam.py:sam:rho=0.5", lr=0.1, weight_decay=0), 0)
