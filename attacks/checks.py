@@ -19,6 +19,7 @@ from .verify import Judge
 
 Flags = dict[str, str]
 _REPEATS = 24
+_SUSPECT_ADVANTAGE = 1.2
 # On sound models a stronger attack takes up to a sixth of PGD's survivors.
 _UNDERCUT_SHARE, _UNDERCUT_POINTS = 0.25, 5
 
@@ -74,6 +75,16 @@ def check_gradients(
             "breaks that exist."
         )
     return flags
+
+
+def check_advantage(view: str, advantage: float) -> Flags:
+    """The model's own gradients needed a perturbation `advantage` times as large as a search through `view` did."""
+    if advantage < _SUSPECT_ADVANTAGE:
+        return {}
+    return {
+        "misleading_gradients": f"An attack gets clearly further with {view} than with the model's own gradients: "
+        "a sign of masked gradients, which PGD and AutoAttack do not allow for."
+    }
 
 
 def check_predictions(predicted: Counter[int], labels: Tensor) -> Flags:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bench.norms import per_example
+
 from .searcher import Searcher, Tensors
 from .signals import is_class
 from .threat import Threat
@@ -33,7 +35,7 @@ class Pairs:
         self.standing = torch.ones_like(y, dtype=torch.bool)
         self.breaks = x.clone()
         self._dropped = torch.zeros_like(self.tried)
-        self._points = x.new_empty(len(self.best), *x.shape[1:])
+        self._points = x.new_empty(len(self.best) + 1, *x.shape[1:])  # the last row takes what is not to be kept
 
     def gains(self) -> Tensor:
         return self.best - self.clean
@@ -49,21 +51,22 @@ class Pairs:
         pairs = (chosen if among is None else chosen & among).nonzero()[:, 0]
         return pairs[distance[pairs].argsort(stable=True)][:most]
 
+    def blind(self) -> Tensor:
+        """The standing examples on which no search has gained anything."""
+        return self.standing & (self.gains().view(-1, self.targets).amax(1) <= 0)
+
     def ranked(self, rank: int) -> Tensor:
         return torch.arange(len(self.best), device=self.y.device) % self.targets == rank
 
     def merge_rivals(self, examples: Tensor) -> Tensor:
         """Give each of these examples one pair, against all wrong classes at once. Returns those pairs as a mask."""
-        self._rank[examples] = self._rank[examples].clamp_max(0)
+        self._rank = self._rank.clamp_max(0).where(examples[:, None], self._rank)
         theirs = examples.repeat_interleave(self.targets)
         self._dropped |= theirs & ~self.ranked(0)
         return theirs & self.ranked(0)
 
     def best_points(self, pairs: Tensor) -> Tensor:
-        points = self.x[pairs // self.targets]
-        tried = self.tried[pairs]
-        points[tried] = self._points[pairs[tried]]
-        return points
+        return self._points[pairs].where(per_example(self.tried[pairs], self.x), self.x[pairs // self.targets])
 
     def attack(self, searcher: Searcher, pairs: Tensor, search: Search, start: Callable[[Tensor], Tensor]) -> Tensor:
         """Run `search` on the pairs from `start(pairs)`, judge what it finds, and return the margins it reached.
@@ -78,13 +81,17 @@ class Pairs:
             points, margins = searcher.in_batches(search, x, y, rivals, start(batch))
             self.best.scatter_reduce_(0, batch, margins.nan_to_num(-torch.inf), "amax")
             better = (margins >= self.best[batch]) | ~self.tried[batch]
-            self._points[batch[better]] = points[better]
-            self.tried[batch] = True
-
-            near = (-margins <= _WORTH_JUDGING * (margins - self.clean[batch])).nonzero()[:, 0]
-            broken = near[self.judge.breaks(self.threat, points[near], x[near], y[near])]
-            for example, point in zip(examples[broken].tolist(), points[broken], strict=True):
-                self.breaks[example] = point  # one at a time: an example may fall to several rivals
-            self.standing[examples[broken]] = False
+            self._points[batch.masked_fill(~better, len(self.best))] = points
+            self.tried.index_fill_(0, batch, True)
+            if len(near := (-margins <= _WORTH_JUDGING * (margins - self.clean[batch])).nonzero()[:, 0]):
+                self._judge(examples[near], points[near])
             reached.append(margins)
         return torch.cat(reached) if reached else self.best[:0]
+
+    def _judge(self, examples: Tensor, points: Tensor) -> None:
+        broken = self.judge.breaks(self.threat, points, self.x[examples], self.y[examples])
+        # An example may fall to several rivals at once, and keeps the last of those points.
+        rows = torch.arange(len(examples), device=examples.device).masked_fill(~broken, -1)
+        row = torch.full_like(self.y, -1).scatter_reduce_(0, examples, rows, "amax")[examples]
+        self.breaks[examples] = points[row].where(per_example(row >= 0, points), self.breaks[examples])
+        self.standing[examples] &= row < 0

@@ -1,4 +1,4 @@
-"""The fast attack's two searches. Each raises the margin of some rival classes over the label, for a batch of pairs.
+"""The fast attack's two plain searches. Each raises some rival classes' margin over the label, for a batch of pairs.
 
 Both return, per pair, the best point that they met and its margin.
 """
@@ -18,7 +18,7 @@ from .threat import Threat
 _MOST_TRIES, _ROWS_WORTH_A_CALL = 8, 96
 
 
-def _score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
+def score(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
     """The rivals' margin, or that of whichever class has already won."""
     overall = signals.margin(logits, y)
     return torch.where(overall > 0, overall, signals.margin(logits, y, rivals))
@@ -28,14 +28,14 @@ def gradient_search(
     searcher: Searcher, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
 ) -> Tensors:
     """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
-    sizes = x.new_tensor([threat.eps * (1 + math.cos(math.pi * step / steps)) for step in range(steps)])
+    sizes = threat.eps * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / steps)))
     previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
     for size in sizes:
         moved, best, best_score = searcher.repeated(
             _gradient_step, threat, size, x, y, rivals, point, previous, best, best_score
         )
         previous, point = point, moved
-    return keep_better(best, best_score, point, _score(searcher.logits(point), y, rivals))
+    return keep_better(best, best_score, point, score(searcher.logits(point), y, rivals))
 
 
 def _gradient_step(
@@ -52,7 +52,7 @@ def _gradient_step(
 ) -> Tensors:
     logits, gradient = searcher.gradient(point, lambda logits: signals.toward_rivals(logits, y, rivals))
     moved = searcher.fused(_move, x)(threat, size, x, point, previous, gradient)
-    return moved, *keep_better(best, best_score, point, _score(logits, y, rivals))
+    return moved, *keep_better(best, best_score, point, score(logits, y, rivals))
 
 
 def _move(threat: Threat, size: Tensor, x: Tensor, point: Tensor, previous: Tensor, gradient: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def random_search(
     point: Tensor,
 ) -> Tensors:
     """No gradients: repaint a random square and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
-    score = _score(searcher.logits(point), y, rivals)
+    reached = score(searcher.logits(point), y, rivals)
     channels = x.shape[1] if x.ndim == 4 else 1
     # A small batch costs what a larger one does, so each of its pairs tries several squares at once.
     tries = max(1, min(_MOST_TRIES, min(_ROWS_WORTH_A_CALL, searcher.rows) // len(x)))
@@ -78,8 +78,8 @@ def random_search(
     for query in range(0, queries, tries):
         uniforms = torch.rand(len(x), 3 + channels, generator=generator, device=x.device)
         uniforms[:, 2] *= 1 - 0.7 * query / queries
-        point, score = searcher.repeated(_random_step, threat, tries, uniforms, x, y, rivals, point, score)
-    return point, score
+        point, reached = searcher.repeated(_random_step, threat, tries, uniforms, x, y, rivals, point, reached)
+    return point, reached
 
 
 def _random_step(
@@ -91,26 +91,28 @@ def _random_step(
     y: Tensor,
     rivals: Tensor,
     point: Tensor,
-    score: Tensor,
+    reached: Tensor,
 ) -> Tensors:
     proposals = _repainted(threat, uniforms, x, point if tries == 1 else point.repeat_interleave(tries, dim=0))
-    scores, chosen = _score(searcher.logits(proposals), y, rivals).view(-1, tries).max(1)
+    scores, chosen = score(searcher.logits(proposals), y, rivals).view(-1, tries).max(1)
     if tries > 1:
         proposals = proposals[chosen + tries * torch.arange(len(point), device=x.device)]
-    return keep_better(proposals, scores, point, score)
+    return keep_better(proposals, scores, point, reached)
 
 
 def _repainted(threat: Threat, uniforms: Tensor, x: Tensor, point: Tensor) -> Tensor:
-    """`uniforms` holds, per example, the square's row, column and size, then a sign for each channel."""
+    """After the window's three, `uniforms` holds one for each channel's sign."""
+    signs = torch.where(uniforms[:, 3:] < 0.5, -1.0, 1.0)
+    signs = signs[:, :, None, None] if x.ndim == 4 else per_example(signs, x)
+    return threat.geometry.repainted(threat.eps, x, point, random_windows(uniforms, x), signs)
+
+
+def random_windows(uniforms: Tensor, x: Tensor) -> Tensor:
+    """A square of each image, or a stretch of any other input. `uniforms` gives its row, column and size."""
     sides = x.shape[2:] if x.ndim == 4 else (x[0].numel(),)
     inside = []
     for axis, side in enumerate(sides):
         width = (side / 2) ** uniforms[:, 2:3]
         offset = torch.arange(side, device=x.device) - (uniforms[:, axis : axis + 1] * (side + width - 1) - width)
         inside.append((offset > 0) & (offset <= width))
-    signs = torch.where(uniforms[:, 3:] < 0.5, -1.0, 1.0)
-    if x.ndim == 4:
-        window, signs = inside[0][:, None, :, None] & inside[1][:, None, None, :], signs[:, :, None, None]
-    else:
-        window, signs = inside[0].reshape(x.shape), per_example(signs, x)
-    return threat.geometry.repainted(threat.eps, x, point, window, signs)
+    return inside[0][:, None, :, None] & inside[1][:, None, None, :] if x.ndim == 4 else inside[0].reshape(x.shape)

@@ -41,5 +41,6 @@ class Judge:
         moved = (points != x).flatten(1).any(1).nonzero()[:, 0]
         if len(moved):
             wrong = moved[self.logits(points[moved].nan_to_num(0.0).clamp(0, 1)).argmax(1) != y[moved]]
-            broken[wrong] = threat.contains(points[wrong], x[wrong]).to(y.device)
+            if len(wrong):
+                broken[wrong] = threat.contains(points[wrong], x[wrong]).to(y.device, non_blocking=y.is_cuda)
         return broken

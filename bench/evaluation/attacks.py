@@ -7,12 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bench.attacks import autoattack, checks, pgd, signals
+from bench.attacks import autoattack, checks, expectation, pgd, signals
+from bench.attacks.deep import deep_attack
+from bench.attacks.expectation import expectation_attack
 from bench.attacks.fast import fast_attack
 from bench.attacks.pairs import MOST_TARGETS
 from bench.attacks.precision import full_precision
 from bench.attacks.searcher import Searcher
 from bench.attacks.threat import Threat
+from bench.attacks.unmasking import on_logits
+from bench.attacks.views import View
 from bench.errors import BenchError
 from bench.evaluation.outcomes import Outcome
 from bench.evaluation.target import Target
@@ -23,6 +27,8 @@ from bench.wording import cause
 
 # The fast attack keeps a point for each (example, rival) pair of a batch.
 _VALUES_IN_THE_LEDGER = {"cpu": 2**25, "cuda": 2**28}
+# On a random model, the deep search is the fast one with up to this many times the draws.
+_MOST_EFFORT = 4
 
 
 @dataclass(frozen=True)
@@ -130,12 +136,55 @@ class Fast(Attack):
         return max(1, min(room // (MOST_TARGETS * math.prod(target.subject.examples.shape)), 32 * target.rows))
 
     def run(self, target: Target, batch: Batch) -> Attempt:
-        found = fast_attack(self.searcher(target), target.judge, target.threat, batch.x, batch.y, batch.generator())
-        return Attempt(found.points, {"widened": found.widened, "passes": found.passes})
+        if target.random:
+            return _by_expectation(target, batch, 1)
+        points, left, generator = batch.x.clone(), torch.arange(len(batch.x), device=target.device), batch.generator()
+        needed, widened, passes = [], False, 0
+        for view in target.views:
+            if len(left):
+                searcher, x, y = target.viewed(view, self.dtype(target)), batch.x[left], batch.y[left]
+                found = fast_attack(searcher, target.judge, target.threat, x, y, generator, view == target.views[0])
+                points[left], left = found.points, left[~found.broken]
+                widened, passes = widened or found.widened, passes + found.passes
+                if view != View() and (view == target.views[0] or found.broken.any()):
+                    needed.append(str(view))
+        return Attempt(points, {"needed": needed + ["restarts and a wider search"] * widened, "passes": passes})
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
-        widened = any(batch["widened"] for batch in details)
-        return Findings(notes=["Restarts ended far apart, so it searched longer."] if widened else [])
+        needed = dict.fromkeys(means for batch in details for means in batch["needed"])
+        return Findings(notes=[f"It needed {means}." for means in needed])
+
+
+class Deep(Fast):
+    key, follows = "deep", "fast"
+
+    def saved_as(self, target: Target) -> str:
+        return f"{self.key} {target.settings.deep_budget}"
+
+    def batch(self, target: Target) -> int:
+        return min(super().batch(target), 2 * target.rows)
+
+    def run(self, target: Target, batch: Batch) -> Attempt:
+        budget = target.settings.deep_budget
+        if target.random:
+            effort = min(budget // expectation.PASSES, _MOST_EFFORT)
+            return _by_expectation(target, batch, effort) if effort else Attempt(batch.x, {"passes": 0})
+        searcher = target.viewed(target.views[0], self.dtype(target))
+        found = deep_attack(searcher, target.judge, target.threat, batch.x, batch.y, batch.generator(), budget)
+        return Attempt(found.points, {"passes": found.passes})
+
+    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
+        if not details:
+            return Findings()
+        each = sum(batch["passes"] for batch in details) // int(outcomes[0].standing.sum())
+        return Findings(notes=[f"It spent {each:,} passes on the average survivor of the fast attack."])
+
+
+def _by_expectation(target: Target, batch: Batch, effort: int) -> Attempt:
+    view = target.views[0]
+    points = expectation_attack(on_logits(target.viewed(view, None), batch.x), target.threat, batch.x, batch.y, effort)
+    needed = ["gradients averaged over the model's random draws", *([str(view)] if view != View() else [])]
+    return Attempt(points, {"needed": needed, "passes": expectation.PASSES * effort * len(points)})
 
 
 class AutoAttack(Attack):
@@ -199,5 +248,5 @@ class _AutoAttackStage(AutoAttack):
 
 def built_in(key: str, threat: Threat) -> Attack:
     """The attack that a suite lists under `key`."""
-    attacks = [Pgd(replace(threat, steps=20)), Fast(), AutoAttack()]
+    attacks = [Pgd(replace(threat, steps=20)), Fast(), Deep(), AutoAttack()]
     return next(attack for attack in attacks if attack.key == key)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bench.attacks.seeding import seeded
-from bench.errors import RunError
+from bench.errors import BenchError, RunError
 from bench.evaluation.journal import Journal, SavedBatch
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import derived_seed
@@ -29,8 +29,9 @@ def explaining_memory() -> Iterator[None]:
     except RuntimeError as error:
         if not out_of_memory(error):
             raise
+        model = f"{error} " if isinstance(error, BenchError) else ""
         raise RunError(
-            "The device runs out of memory, and a smaller batch does not help. Free some, or pass --device cpu; "
+            f"{model}The device runs out of memory, and a smaller batch does not help. Free some, or pass --device cpu; "
             "finished batches are kept."
         ) from error
 

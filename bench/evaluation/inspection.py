@@ -1,13 +1,16 @@
 """Running the checks of `bench.attacks.checks` on a target, each once, saved like any batch."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.attacks import checks
+from bench.attacks.adaptation import adapt
 from bench.attacks.fast import short_search
+from bench.attacks.views import View
 from bench.evaluation.batches import Batches
 from bench.evaluation.journal import SavedBatch
 from bench.evaluation.outcomes import Outcome
@@ -34,12 +37,20 @@ class Inspection:
     def gradients(self, predictions: Tensor) -> checks.Flags:
         target, dtype = self._target, pgd_dtype(self._target.device)
 
-        def check(generator: torch.Generator) -> checks.Flags:
+        def examples() -> tuple[Tensor, Tensor]:
             x = target.subject.first(_CHECKED)
-            y, searchers = predictions[: len(x)].to(x.device), (target.searcher(dtype), target.searcher(None))
-            return checks.check_gradients(*searchers, target.judge, target.threat, x, y, generator)
+            return x, predictions[: len(x)].to(x.device)
 
-        return dict(self._once("checks", check, lambda: target.searcher(dtype)))
+        def check(generator: torch.Generator) -> checks.Flags:
+            searchers = target.searcher(dtype), target.searcher(None)
+            return checks.check_gradients(*searchers, target.judge, target.threat, *examples(), generator)
+
+        def views(generator: torch.Generator) -> dict[str, Any]:
+            return asdict(adapt(target.subject.model, target.searcher(None), target.judge, target.threat, *examples()))
+
+        flags, found = self._once("checks", check, lambda: target.searcher(dtype)), self._once("views", views)
+        target.views = [View(**view) for view in found["views"]]
+        return dict(flags) | checks.check_advantage(str(target.views[0]), found["advantage"])
 
     def pgd(self, outcomes: dict[str, Outcome], best_known: Outcome) -> checks.Flags:
         """Hold PGD-20 against the stronger attacks that ran, or against a short search on a few of its survivors."""

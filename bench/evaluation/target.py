@@ -10,6 +10,7 @@ from torch import Tensor
 from bench.attacks import signals
 from bench.attacks.searcher import Searcher
 from bench.attacks.verify import Judge
+from bench.attacks.views import View
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
 from bench.hardware.memory import out_of_memory
@@ -25,6 +26,7 @@ class Target:
         self.rows = settings.batch_size or batch_rows(subject.model, self._sample)
         self.judge = Judge(subject.model, self.rows)
         self.random = False  # whether the same input gives different outputs
+        self.views = [View()]  # through which the fast attack searches, in turn
         self._expected_passes: Counter[torch.dtype | None] = Counter()
         self.tuning_seconds = 0.0
         self._searchers: dict[torch.dtype | None, Searcher] = {}
@@ -42,6 +44,11 @@ class Target:
             self._searchers[dtype] = self._tuned(dtype) if dtype else Searcher(self._unmodified, self.judge.rows)
         return self._searchers[dtype]
 
+    def viewed(self, view: View, dtype: torch.dtype | None) -> Searcher:
+        if view == View():
+            return self.searcher(dtype)
+        return view.searcher(self.subject.model, self.threat, self.judge.rows)
+
     def shrink(self) -> None:
         self.judge.rows = max(1, self.judge.rows // 2)
         for searcher in self._searchers.values():
@@ -53,6 +60,12 @@ class Target:
         passes, capture = self._expected_passes[dtype], self.settings.capture
         tuned = tune(self.subject.model, self._sample[:rows], passes, dtype, progress, most_rows=rows, capture=capture)
         self.tuning_seconds += time.perf_counter() - began
+        try:
+            tuned.searcher.logits(self._sample[: min(2, rows)])
+        except RuntimeError as error:  # tracing loses the `enable_grad` of a model that takes gradients itself
+            if out_of_memory(error):
+                raise
+            return self.searcher(None)
         return tuned.searcher
 
     def _unmodified(self, x: Tensor) -> Tensor:

@@ -37,6 +37,8 @@ class AttackBench:
     def pgd20(self) -> list[Comparison]:
         torch.manual_seed(0)
         model = build_network("preact-resnet18", SHAPE, 10).to(self.device).eval()
+        # Ours stops on an example that has fallen and the peer does not, so let none fall.
+        [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1].bias.data[0] += 10
         x = torch.rand(_PGD_EXAMPLES[self._kind], *SHAPE, device=self.device)
         y = torch.zeros(len(x), dtype=torch.int64, device=self.device)
         target = _target(model, x, Pgd(_THREAT))
@@ -54,7 +56,11 @@ class AttackBench:
         brief = _THREAT if self._kind == "cuda" else replace(_THREAT, steps=1)
         contenders = {"ours": Contender(ours(_THREAT), ours(brief)), "peer": Contender(peer(_THREAT), peer(brief))}
         times = interleaved(contenders, self.device, _SECONDS["pgd20"][self._kind])
-        return [Comparison("pgd20", f"torchattacks PGD-20; {len(x):,} examples", times["peer"], times["ours"])]
+        return [
+            Comparison(
+                "pgd20", f"torchattacks PGD-20; {len(x):,} examples that all survive", times["peer"], times["ours"]
+            )
+        ]
 
     def against_autoattack(self, keys: Collection[str]) -> list[Comparison]:
         arch_of = {"autoattack": "preact-resnet18" if self._kind == "cuda" else "small-cnn", "fast": "small-cnn"}

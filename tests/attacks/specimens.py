@@ -3,10 +3,12 @@
 import torch
 from torch import nn
 
+from bench.attacks.adaptation import adapt
 from bench.attacks.fast import fast_attack
 from bench.attacks.searcher import Searcher
 from bench.attacks.threat import Threat
 from bench.attacks.verify import Judge
+from bench.attacks.views import View
 
 SHAPE = (3, 6, 6)
 
@@ -57,7 +59,11 @@ def breakable(model, threat, x, y):
 
 
 def fast(network, threat, x, y, searcher=None):
-    return fast_attack(searcher or Searcher(network, 256), Judge(network), threat, x, y, generator(x.device))
+    """Through the best view, as in an evaluation."""
+    searcher, judge = searcher or Searcher(network, 256), Judge(network)
+    view = adapt(network, Searcher(network), judge, threat, x[:32], y[:32]).views[0]
+    searcher = searcher if view == View() else view.searcher(network, threat, 256)
+    return fast_attack(searcher, judge, threat, x, y, generator(x.device))
 
 
 class _Misdirected(torch.autograd.Function):

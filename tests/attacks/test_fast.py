@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from bench import evaluate_checkpoint
+from bench.attacks.fast import fast_attack
 from bench.attacks.searcher import Searcher
 from bench.attacks.verify import Judge
 
-from .specimens import MASKS, breakable, examples, fast, linear, threat
+from .specimens import MASKS, breakable, examples, fast, generator, linear, threat
 
 NORMS = pytest.mark.parametrize("norm", ["l2", "linf"])
 
@@ -36,12 +37,18 @@ def test_it_sees_through_masked_gradients(norm, mask):
     model, ball = linear(10), threat(norm)
     x, y = examples(model, 100)
     found, expected = fast(MASKS[mask](model), ball, x, y), breakable(model, ball, x, y)
+    assert torch.equal(found.broken, expected)
+
+
+@NORMS
+def test_with_wrong_gradients_and_no_view_a_random_search_comes_near(norm):
+    model, ball = linear(10), threat(norm)
+    x, y = examples(model, 60)
+    masked, expected = MASKS["wrong gradients"](model), breakable(model, ball, x, y)
+    found = fast_attack(Searcher(masked, 256), Judge(masked), ball, x, y, generator())
+    assert found.widened
     assert not (found.broken & ~expected).any()
-    if mask == "wrong gradients":  # only chance is left, which comes near the optimum and not to it
-        assert found.widened
-        assert found.broken.sum() >= 0.8 * expected.sum()
-    else:
-        assert torch.equal(found.broken, expected)
+    assert found.broken.sum() >= 0.8 * expected.sum()
 
 
 def test_a_break_of_the_search_copy_alone_does_not_count():

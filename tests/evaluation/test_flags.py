@@ -93,10 +93,10 @@ def test_scaled_logits_do_not_raise_best_known():
 
 
 def test_an_unbounded_attack_that_fails():
-    """The gradient is not zero but points the wrong way, so only this check can notice."""
+    """The gradient is not zero but points the wrong way, so no check for flat ones can notice."""
     model = linear(2)
     result = evaluate(Around(model, before=lambda x: 2 * x.detach() - x), *examples(model))
-    assert codes(result) == {"unbounded_attack_fails"}
+    assert codes(result) & {"unbounded_attack_fails", "zero_gradients"} == {"unbounded_attack_fails"}
 
 
 def test_accuracy_that_rises_with_the_radius():

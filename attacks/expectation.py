@@ -1,0 +1,101 @@
+"""The fast attack on a random model: make a wrong answer likely, with gradients averaged over draws (EOT)."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.norms import nonzero
+
+from . import signals
+from .searcher import Searcher, Tensors
+from .threat import Threat
+
+Weight = Callable[[Tensor], Tensor]  # of a draw, by its margin in units of the margins' spread
+_RIVALS = 3
+_SCORING_DRAWS = 24
+# A draw counts less once it is fooled; and then also when it is hopeless.
+_WEIGHTS: list[Weight] = [lambda margin: torch.sigmoid(-margin), lambda margin: 1 / (1 + margin.square())]
+PASSES = 1520  # the most on one example, at effort 1
+
+
+def expectation_attack(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, effort: int = 1) -> Tensor:
+    """The point for each example that fooled the most draws. `effort` multiplies the draws."""
+    return searcher.in_batches(partial(_attack, searcher, threat, effort), x, y)[0]
+
+
+def _attack(searcher: Searcher, threat: Threat, effort: int, x: Tensor, y: Tensor) -> Tensors:
+    logits = torch.stack([searcher.logits(x) for _ in range(8)]).mean(0)
+    wrong, clean = ~signals.is_class(logits, y), signals.margin(logits, y)
+    likeliest = logits.masked_fill(~wrong, -torch.inf).topk(min(_RIVALS, logits.shape[1] - 1)).indices
+    aims = [wrong, *(signals.is_class(logits, rival) for rival in likeliest.T if logits.shape[1] > 2)]
+    points = [_ascend(searcher, threat, x, y, rivals, x, 2 * threat.eps, 12, 4 * effort) for rivals in aims]
+    drawn = torch.stack([_margins(searcher, effort, point, y) for point in points])
+    rows, best = torch.arange(len(x), device=x.device), drawn.mean(1).argmax(0)
+    start, reached = torch.stack(points)[best, rows], drawn[best, :, rows]
+    rivals = torch.stack(aims)[best, rows]
+    spread = nonzero(reached.std(1).maximum(0.02 * (reached.mean(1) - clean).abs()))
+
+    # More draws are spent only where the answer is in doubt.
+    z = reached.mean(1) / spread
+    doubtful = ((z < 3) & (z > -3 - 0.2 * (reached.mean(1) - clean) / spread)).nonzero()[:, 0]
+    if len(doubtful):
+        columns = (column[doubtful] for column in (x, y, start, rivals, wrong, spread))
+        start[doubtful] = _refined(searcher, threat, effort, *columns)
+    return (start,)
+
+
+def _refined(
+    searcher: Searcher,
+    threat: Threat,
+    effort: int,
+    x: Tensor,
+    y: Tensor,
+    start: Tensor,
+    rivals: Tensor,
+    wrong: Tensor,
+    spread: Tensor,
+) -> Tensor:
+    points = [start]
+    for weight, aim in zip(_WEIGHTS, (rivals, wrong), strict=True):
+        by_margin = partial(_scaled, weight, spread)
+        points.append(_ascend(searcher, threat, x, y, aim, points[-1], 0.5 * threat.eps, 20, 12 * effort, by_margin))
+    fooled = [torch.sigmoid(2 * _margins(searcher, effort, point, y) / spread).mean(0) for point in points]
+    return torch.stack(points)[torch.stack(fooled).argmax(0), torch.arange(len(x), device=x.device)]
+
+
+def _margins(searcher: Searcher, effort: int, point: Tensor, y: Tensor) -> Tensor:
+    return torch.stack([signals.margin(searcher.logits(point), y) for _ in range(_SCORING_DRAWS * effort)])
+
+
+def _scaled(weight: Weight, spread: Tensor, margin: Tensor) -> Tensor:
+    return weight((margin / spread).clamp(-20, 20))
+
+
+def _ascend(
+    searcher: Searcher,
+    threat: Threat,
+    x: Tensor,
+    y: Tensor,
+    rivals: Tensor,
+    point: Tensor,
+    first_step: float,
+    steps: int,
+    draws: int,
+    weight: Weight = torch.ones_like,
+) -> Tensor:
+    """Each draw is a call of its own, since a model may draw once for a whole batch."""
+
+    def signal(logits: Tensor) -> Tensor:
+        return signals.toward_rivals(logits, y, rivals) * weight(signals.margin(logits, y))[:, None]
+
+    average = torch.zeros_like(x)
+    for step in range(steps):
+        average *= 0.5
+        for _ in range(draws):
+            average += searcher.gradient(point, signal)[1].nan_to_num(0.0)
+        size = first_step * (1 + math.cos(math.pi * step / steps)) / 2
+        point = threat.project(point + size * threat.direction(average), x)
+    return point

@@ -1,0 +1,92 @@
+"""Running one kind of search on chosen pairs of a ledger, and counting its cost."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .annealing import annealed_search, annealing_passes, evolution_passes, evolved_search
+from .pairs import Pairs, Search
+from .searcher import Searcher
+from .searches import gradient_search, random_search
+from .threat import Threat
+from .unmasking import on_logits
+from .verify import Judge
+
+Start = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Found:
+    broken: Tensor
+    points: Tensor  # a verified break, or the clean input
+    widened: bool
+    passes: int  # forward and backward passes of one example
+
+
+class Rounds:
+    """On examples that the model classifies correctly. Each round returns the margins that its pairs reached."""
+
+    def __init__(
+        self, searcher: Searcher, judge: Judge, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+    ) -> None:
+        self.searcher, self.threat, self.generator = on_logits(searcher, x), threat, generator
+        # Softening works on the calls of single layers, which compiling would hide.
+        self._uncompiled = self.searcher.on(self.searcher.network) if self.searcher.compiled else self.searcher
+        (logits,) = self.searcher.in_batches(lambda part: (self.searcher.logits(part),), x)
+        self.pairs = Pairs(threat, judge, x, y, logits)
+        self.passes = len(x)
+
+    def found(self, widened: bool = False) -> Found:
+        return Found(~self.pairs.standing, self.pairs.breaks, widened, self.passes)
+
+    def gradient(self, pairs: Tensor, steps: int, start: Start) -> Tensor:
+        return self._run(pairs, 2 * steps + 1, partial(gradient_search, self.searcher, self.threat, steps), start)
+
+    def annealed(self, pairs: Tensor, steps: int) -> Tensor:
+        search = partial(annealed_search, self._uncompiled, self.threat, steps, self.generator)
+        return self._run(pairs, annealing_passes(steps), search, self.inside)
+
+    def evolved(self, pairs: Tensor, generations: int) -> Tensor:
+        search = partial(evolved_search, self._uncompiled, self.threat, generations, self.generator)
+        return self._run(pairs, evolution_passes(generations), search, self.pairs.best_points)
+
+    def gradient_free(self, pairs: Tensor, queries: int, start: Start) -> Tensor:
+        search = partial(random_search, self.searcher, self.threat, queries, self.generator)
+        return self._run(pairs, queries + 1, search, start)
+
+    def screen(self) -> None:
+        """Short searches that show which pairs are near."""
+        pairs = self.pairs
+        self.gradient(pairs.nearest(math.inf, among=pairs.ranked(0)), 2, self.clean)
+        self.gradient(pairs.nearest(math.inf, among=~pairs.tried), 1, self.clean)
+        self.gradient(pairs.nearest(1.5), 3, self.clean)
+        self.gradient(pairs.nearest(0.4), 8, self.clean)
+
+    def without_gradients(self, examples: Tensor) -> Tensor:
+        """For examples on which gradients show nothing. Returns their pairs, one each, as a mask."""
+        pairs = self.pairs
+        theirs = pairs.merge_rivals(examples)
+        self.gradient_free(pairs.nearest(math.inf, among=theirs), 100, self.corner)
+        for queries, reach in [(200, 6), (500, 2), (1000, 0.6)]:
+            self.gradient_free(pairs.nearest(reach, among=theirs), queries, pairs.best_points)
+        return theirs
+
+    def clean(self, pairs: Tensor) -> Tensor:
+        return self.pairs.x[pairs // self.pairs.targets]
+
+    def inside(self, pairs: Tensor) -> Tensor:
+        x = self.clean(pairs)
+        return self.threat.project(x + self.threat.start(x, self.generator), x)
+
+    def corner(self, pairs: Tensor) -> Tensor:
+        """A random point as far out as the threat allows."""
+        x = self.clean(pairs)
+        return self.threat.project(x + self.threat.eps * self.threat.direction(self.threat.start(x, self.generator)), x)
+
+    def _run(self, pairs: Tensor, passes: int, search: Search, start: Start) -> Tensor:
+        self.passes += passes * len(pairs)
+        return self.pairs.attack(self.searcher, pairs, search, start)

@@ -1,0 +1,96 @@
+"""Ways to search a model other than by its own outputs and gradients. Only the judge says what they achieve."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .bridging import Bridging, kind_of
+from .searcher import Network, Searcher
+from .threat import Threat
+
+_NEIGHBOURS = 8
+
+
+@dataclass(frozen=True)
+class View:
+    """The default is the model as it is."""
+
+    bridges: str | None = None  # "cuts" or "everywhere"
+    attached: bool = True  # whether the model may see that its input asks for a gradient
+    forced: bool = False
+    inner_logits: int | None = None  # which of the tensors that have the logits' shape
+    classes: int = 0
+    smoothed: bool = False
+
+    def __str__(self) -> str:
+        bridges = {
+            "cuts": "gradients passed straight through the steps that have none",
+            "everywhere": "gradients passed around the steps before and between the layers",
+        }
+        parts = [
+            bridges.get(self.bridges or ""),
+            self.inner_logits is not None and "the logits inside the model, in place of its outputs",
+            self.smoothed and "gradients averaged over nearby points",
+        ]
+        return ", and ".join(part for part in parts if part) or "the model's own gradients"
+
+    def searcher(self, model: Network, threat: Threat, rows: int) -> Searcher:
+        def network(x: Tensor) -> Tensor:
+            stops = self.inner_logits is not None
+            return self.run(model, x, InnerLogits(len(x), self.inner_logits, self.classes) if stops else None)
+
+        def smoothed(x: Tensor) -> Tensor:
+            if not x.requires_grad:
+                return network(x)
+            noises = [0.5 * threat.start(x) for _ in range(_NEIGHBOURS)]
+            mean = torch.stack([network((x + noise).clamp(0, 1)) for noise in noises]).mean(0)
+            return network(x.detach()).detach() + (mean - mean.detach())
+
+        return Searcher(smoothed, max(1, rows // _NEIGHBOURS)) if self.smoothed else Searcher(network, rows)
+
+    def run(self, model: Network, x: Tensor, watcher: "InnerLogits | None") -> Tensor:
+        # A clone, since a model may normalise its input in place.
+        given = x.clone() if self.attached else x.detach().clone()
+        with ExitStack() as stack:
+            if self.bridges and x.requires_grad:
+                bridging = Bridging(x, self.bridges == "everywhere", self.forced)
+                bridging.trust(given)
+                stack.enter_context(bridging)
+            if watcher:
+                stack.enter_context(watcher)
+            try:
+                return model(given)
+            except _Reached as reached:
+                return reached.logits
+
+
+class _Reached(BaseException):
+    """Ends a forward pass early. A model that catches its own exceptions lets this one through."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
+
+
+class InnerLogits(TorchFunctionMode):
+    """Notes each new tensor that is shaped like logits, and stops the model at number `which`."""
+
+    def __init__(self, examples: int, which: int | None, width: int) -> None:
+        super().__init__()
+        self._shape, self._which = (examples, width), which
+        self.predictions: list[Tensor] = []
+        self.after_the_last_layer = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if kind_of(name) == "weighted":
+            self.after_the_last_layer = len(self.predictions)
+        if isinstance(output, Tensor) and output.shape == self._shape and output.is_floating_point():
+            if len(self.predictions) == self._which:
+                raise _Reached(output)
+            self.predictions.append(output.argmax(1))
+        return output
