@@ -107,6 +107,9 @@ def _show_cells(report: SweepReport, console: Console) -> None:
 def _show_verdict(ranking: Report, console: Console) -> None:
     assert ranking.out
     console.print("\nVerdict", style="bold underline")
+    for board in ranking.boards:
+        for comparison in board.comparisons:
+            console.print(comparison.sentence)
     console.print(f"\nThe page: {ranking.out / 'index.html'}", soft_wrap=True)
 
 

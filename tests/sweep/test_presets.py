@@ -88,5 +88,6 @@ def test_a_shrunken_demo_ends_with_a_verdict_and_the_page(performed, monkeypatch
     rows = [("at", "msgd", "finished"), ("trades", "msgd", "finished"), ("at", "engm", "finished")]
     assert [(c["settings"]["method"], c["settings"]["outer"], c["state"]) for c in cells] == rows * 3
     verdict = printed.err.rpartition("Verdict\n")[2]
+    assert "TRADES" in verdict and "ENGM" in verdict
     assert verdict.endswith("The page: runs/demo/leaderboard/index.html\n")
     assert Path("runs/demo/leaderboard/index.html").exists()
