@@ -7,6 +7,7 @@ from bench.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from bench.comparing import compare
+    from bench.evaluating import evaluate_all
     from bench.evaluation.checkpoints import evaluate_checkpoint
     from bench.evaluation.in_memory import evaluate
     from bench.leaderboards.record import Result
@@ -23,6 +24,7 @@ __all__ = [
     "UsageError",
     "compare",
     "evaluate",
+    "evaluate_all",
     "evaluate_checkpoint",
     "leaderboard",
     "load",
@@ -36,6 +38,7 @@ _HOMES = {
     "Result": "leaderboards.record",
     "compare": "comparing",
     "evaluate": "evaluation.in_memory",
+    "evaluate_all": "evaluating",
     "evaluate_checkpoint": "evaluation.checkpoints",
     "leaderboard": "ranking",
     "load": "loading",

@@ -1,79 +1,79 @@
-"""bench eval: measure the robustness of a run folder or anyone's checkpoint."""
+"""bench eval: measure the robustness of runs or anyone's checkpoints."""
 
-from __future__ import annotations
-
-from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
+from argparse import Action, ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
 
 from bench.cli.flags import add_settings, given_settings
+from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
-from bench.norms import NORMS
-from bench.settings import spelled
-from bench.suites import ATTACKS
-from bench.wording import counted
+from bench.evaluation.threats import asked_threats, is_threat
 
-if TYPE_CHECKING:
-    from rich.console import Console
+_SEVERAL = {
+    "norm": "l2, linf, or both as l2,linf (the run's, else l2)",
+    "eps": "radius in pixel units (the run's; l2: 128/255, linf: 8/255). Several: 2/255,4/255, or linf:8/255,l2:0.5",
+}
 
-    from bench.leaderboards.record import Result
 
-_NAMES = {"clean": "Clean", "best_known": "Best known"}
+class _Several(Action):
+    """Keeps a list for each use of the flag. A later word that is no value of it names a model."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, words: Any, option: str | None = None) -> None:
+        models = [word for word in words[1:] if Path(word).exists() or not is_threat(self.dest, word)]
+        own = [words[0], *(word for word in words[1:] if word not in models)]
+        setattr(args, self.dest, [*(getattr(args, self.dest) or []), own])
+        args.checkpoint = [*(args.checkpoint or []), *models]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a run folder, a weights file, timm:NAME or robustbench:NAME")
+    parser.add_argument(
+        "checkpoint",
+        nargs="*",
+        action="extend",
+        help="a run folder, a folder of runs, a weights file, timm:NAME or robustbench:NAME; one or more",
+    )
     parser.add_argument("--out", metavar="DIR", help="the folder for results (the run's, or runs/NAME)")
+    parser.conflict_handler = "resolve"
+    threats = parser.add_argument_group("threats, one or several")
     add_settings(parser, EvalSettings)
+    for name, meaning in _SEVERAL.items():
+        threats.add_argument(f"--{name}", nargs="+", action=_Several, metavar="X", help=meaning)
 
 
 def run(args: Namespace) -> int:
+    if not args.checkpoint:
+        raise UsageError("A checkpoint, a run folder or a folder of runs is required. See bench eval --help.")
     from bench.cli.console import output_console, print_json, reporting
+    from bench.cli.evaluation_report import show_evaluations, show_result
+    from bench.evaluating import evaluate_all, holds_runs
     from bench.evaluation.checkpoints import evaluate_checkpoint
 
+    given, console = given_settings(args, EvalSettings), output_console(args.json)
+    one_model = len(args.checkpoint) == 1 and not holds_runs(args.checkpoint[0])
+    if one_model:
+        for name in _overridden(given):
+            given[name] = given[name][-1]
+            output_console(True).print(f"Only the last --{name} counts. For several, join them with commas.")
+    threats = asked_threats(given.get("norm"), given.get("eps"))
+    if one_model and len(threats) == 1:
+        with reporting() as progress:
+            result = evaluate_checkpoint(
+                args.checkpoint[0], args.out, progress=progress, **given | threats[0]._asdict()
+            )
+        show_result(result, console)
+        if args.json:
+            print_json(result.to_dict())
+        return 0
     with reporting() as progress:
-        result = evaluate_checkpoint(args.checkpoint, args.out, progress=progress, **given_settings(args, EvalSettings))
-    _show(result, output_console(args.json))
+        found = evaluate_all(args.checkpoint, args.out, progress=progress, **given)
+    show_evaluations(found, console)
     if args.json:
-        print_json(result.to_dict())
-    return 0
+        print_json(found.to_dict())
+    return 1 if found.failed else 0
 
 
-def _name(key: str, result: Result) -> str:
-    if key not in ATTACKS:
-        return _NAMES.get(key, key.replace("autoattack/", "  after "))
-    name = ATTACKS[key].name.removeprefix("the ")
-    if key == "autoattack" and not result.autoattack_standard:
-        name += " (rand)" if result.autoattack_version == "rand" else " (non-standard)"
-    return name[0].upper() + name[1:]
-
-
-def _show(result: Result, console: Console) -> None:
-    from rich import box
-    from rich.table import Table
-
-    norm = NORMS[result.threat.norm].symbol
-    heading = f"{result.name} on {result.data.name}, {norm} ε = {spelled(result.threat.eps)}"
-    console.print(f"\n{heading}", style="bold", soft_wrap=True)
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in ("Accuracy (%)", "Examples", "Seconds"):
-        table.add_column(column, justify="right")
-    for key, percent in result.accuracy.items():
-        seconds = f"{result.seconds[key]:.1f}" if key in result.seconds else ""
-        style = "bold" if key == "best_known" else "dim" if key.startswith("autoattack/") else ""
-        table.add_row(_name(key, result), f"{percent:.2f}", f"{len(result.outcomes[key]):,}", seconds, style=style)
-    console.print(table)
-    if (run := result.training) and run.last_pgd20 is not None and run.overfit is not None:
-        console.print(
-            f"Last checkpoint: PGD-20 {run.last_pgd20:.2f}%. Overfit {run.overfit:.2f}% (best: epoch {run.epoch})."
-        )
-    for key, notes in result.notes.items():
-        console.print(f"{_name(key, result)}: {' '.join(notes)}", soft_wrap=True)
-    for key, refused in result.refused.items():
-        if refused:
-            console.print(f"{key}: {counted(refused, 'point')} refused, outside the ball or [0, 1].", soft_wrap=True)
-    if result.data.note:
-        console.print(f"Data: {result.data.note}", soft_wrap=True)
-    for flag in result.flags:
-        console.print(f"Flagged: {flag.message}", style="red", soft_wrap=True)
-    if not result.flags and result.threat.eps:
-        console.print("No check raised a doubt.")
+def _overridden(given: dict[str, Any]) -> list[str]:
+    """Scripts override one model's threat by repeating a flag, which has to go on working."""
+    uses = {name: given.get(name, []) for name in _SEVERAL}
+    plain = all(len(use) == 1 and not set(",:=") & set(use[0]) for own in uses.values() for use in own)
+    return [name for name, own in uses.items() if plain and len(own) > 1]

@@ -12,7 +12,9 @@ from bench.attacks.seeding import seeded
 from bench.attacks.torchattacks import AsModule, NamedAttack, named_attack
 from bench.errors import AttackError
 from bench.evaluation.attacks import Attack, Attempt, Batch
+from bench.evaluation.settings import TRANSFER
 from bench.evaluation.target import Target
+from bench.evaluation.transfer import Transfer
 from bench.hardware.memory import out_of_memory
 from bench.pieces.calling import ATTACK, Bound, Context
 from bench.pieces.identity import piece_digest
@@ -70,7 +72,9 @@ def _copy_of_model(target: Target) -> nn.Module:
 
 def added_attack(spec: Any) -> Attack:
     """`spec` is one value of `EvalSettings.attack`."""
-    return OwnAttack(spec) if isinstance(spec, Piece) else FromTorchattacks(named_attack(spec))
+    if isinstance(spec, Piece):
+        return OwnAttack(spec)
+    return Transfer(spec) if spec.startswith(TRANSFER) else FromTorchattacks(named_attack(spec))
 
 
 def added_attacks(specs: Iterable[Any]) -> list[Attack]:

@@ -10,22 +10,24 @@ from typing import Any
 import torch
 
 from bench.attacks.modes import eval_mode
-from bench.errors import UsageError
+from bench.attacks.threat import Threat
+from bench.errors import ResultError, UsageError
 from bench.evaluation.added import added_attacks
 from bench.evaluation.adversarial import check_room, save_adversarial
 from bench.evaluation.batches import explaining_memory
+from bench.evaluation.corrupted import read_corruptions
+from bench.evaluation.epochs import OtherEpochs
 from bench.evaluation.journal import journal_for, short_hash
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.opening import Opened, open_subject
-from bench.evaluation.pictures import plot_curve, plot_examples
-from bench.evaluation.settings import EvalSettings
-from bench.evaluation.subject import Subject
+from bench.evaluation.pictures import plot_curve, plot_epochs, plot_examples
+from bench.evaluation.settings import TRANSFER, EvalSettings
 from bench.files import write_json
-from bench.hardware.cluster import Cluster, joined
+from bench.hardware.cluster import joined
 from bench.hardware.devices import choose_device, describe_device, own_random_state
 from bench.leaderboards.record import Result, SearchInfo, TrainingInfo
-from bench.leaderboards.store import SUFFIX
-from bench.norms import NORMS
+from bench.leaderboards.store import SUFFIX, read_result
+from bench.norms import DEFAULT_NORM, NORMS
 from bench.progress import SILENT, Progress
 from bench.runs import Run
 from bench.settings import command_line, parse_settings, spelled
@@ -39,7 +41,20 @@ def evaluate_checkpoint(
 ) -> Result:
     """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
     settings = parse_settings(EvalSettings, given)
-    added_attacks(settings.attack)  # refuses a mistake before anything is loaded
+    check_files(settings)
+    return evaluate_and_store(source, out, settings, progress)[0]
+
+
+def check_files(settings: EvalSettings) -> None:
+    """Refuse a mistake before any model is loaded."""
+    added_attacks(settings.attack)
+    if settings.corruptions:
+        read_corruptions(settings.corruptions, 1)
+
+
+def evaluate_and_store(
+    source: Path | str, out: Path | str | None, settings: EvalSettings, progress: Progress
+) -> tuple[Result, Path]:
     run = _finished_run(Path(source).expanduser())
     device = choose_device(settings.device)
     with explaining_memory(), ExitStack() as stack:
@@ -61,25 +76,27 @@ def evaluate_checkpoint(
 
         journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
         measurement = Measurement(subject, settings, journal, cluster, progress)
-        result = measurement.result(folder.resolve().name, _command(str(source), settings))
-        if run and not subject.threat.eps:
-            result = replace(result, training=_training(run, opened, None, None))
-        elif run:
-            last = open_subject(str(run.checkpoint("last")), settings, device, SILENT).subject
-            same = last.about_model.sha256 == subject.about_model.sha256
-            last_pgd20 = result.accuracy["pgd20"] if same else _pgd20(last, settings, folder, cluster, progress)
-            result = replace(result, training=_training(run, opened, result.accuracy["pgd20"], last_pgd20))
-        progress.note(f"Stored {cluster.by_leader(partial(_store, result, measurement, settings, folder))}")
+        unattacked = replace(subject, threat=Threat(DEFAULT_NORM, 0, 0, 0))
+        shared = cluster.by_leader(partial(journal_for, unattacked, settings, folder)) if settings.corruptions else None
+        result = measurement.result(folder.resolve().name, _command(str(source), settings), shared)
+        if run:
+            others = OtherEpochs(run, settings, device, folder, cluster, progress, result)
+            result = replace(result, training=_training(run, opened, result.accuracy.get("pgd20"), others.last_pgd20()))
+            result = replace(result, by_epoch=others.kept())
+        path = cluster.by_leader(partial(_store, result, measurement, settings, folder))
+        progress.note(f"Stored {path}")
         if settings.save_adversarial:
             cluster.by_leader(partial(save_adversarial, Path(settings.save_adversarial), subject, measurement.breaks))
             cluster.by_leader(journal.discard)  # it holds every break again
-    return result
+    return result, path
 
 
 def _finished_run(path: Path) -> Run | None:
     if not path.is_dir():
         return None
     run = Run(path)
+    if not run.config_path.exists() and any(path.glob(f"*/{run.config_path.name}")):
+        raise UsageError(f"{path} is not a run folder. bench.evaluate_all takes a folder of runs.")
     config = run.config()
     if (done := len(run.history())) < (epochs := config["settings"]["epochs"]):
         raise UsageError(
@@ -97,7 +114,7 @@ def _usual_folder(path: Path, opened: Opened) -> Path:
 def _command(source: str, settings: EvalSettings) -> str:
     usual = asdict(EvalSettings())
     chosen = {name: value for name, value in asdict(settings).items() if value != usual[name]}
-    chosen |= {name: _absolute(chosen[name]) for name in ("data", "arch") if name in chosen}
+    chosen |= {name: _absolute(chosen[name]) for name in ("data", "arch", "corruptions") if name in chosen}
     if settings.attack:
         chosen["attack"] = tuple(_absolute(str(spec)) for spec in settings.attack)
     flags = {name: value for name, value in chosen.items() if name not in _CIRCUMSTANCES}
@@ -106,16 +123,11 @@ def _command(source: str, settings: EvalSettings) -> str:
 
 def _absolute(spec: str) -> str:
     """A local file, alone or as FILE.py:callable, named so that the command runs in any folder."""
+    if spec.startswith(TRANSFER):
+        return TRANSFER + _absolute(spec.removeprefix(TRANSFER))
     file, ending, rest = spec.partition(".py:")
     path = Path(file + ending[:-1]).expanduser()
     return f"{path.absolute()}{ending[-1:]}{rest}" if path.exists() else spec
-
-
-def _pgd20(subject: Subject, settings: EvalSettings, folder: Path, cluster: Cluster, progress: Progress) -> float:
-    progress.note("The last checkpoint, for Overfit:")
-    settings = replace(settings, suite="pgd", attack=(), steps=None, save_adversarial=None)
-    journal = cluster.by_leader(partial(journal_for, subject, settings, folder))
-    return Measurement(subject, settings, journal, cluster, progress).pgd20_accuracy()
 
 
 def _training(run: Run, opened: Opened, best_pgd20: float | None, last_pgd20: float | None) -> TrainingInfo:
@@ -132,7 +144,7 @@ def _training(run: Run, opened: Opened, best_pgd20: float | None, last_pgd20: fl
         history=history,
         last_pgd20=last_pgd20,
         overfit=100 * (best_pgd20 - last_pgd20) / best_pgd20 if best_pgd20 and last_pgd20 is not None else None,
-        code=config.get("code"),
+        code=config.get("code") or ({"method": digest} if (digest := config.get("method_sha256")) else None),
         levers=config.get("levers"),
         notes=config.get("notes"),
         search=SearchInfo(**search) if (search := run.search()) else None,
@@ -148,11 +160,28 @@ def _store(result: Result, measurement: Measurement, settings: EvalSettings, fol
         (settings.seed, settings.batch_size, settings.plain, settings.curve),
         *(["tuned"] if settings.autoattack_tuned else []),
         *([settings.deep_budget] if "deep" in attacks else []),
+        *([result.corruptions.sha256] if result.corruptions else []),
+        *(["by epoch"] if result.by_epoch else []),
+        *(result.code[key] for key in attacks if key.startswith(TRANSFER)),
     )
     label = re.sub(r"[^\w+-]+", "-", result.name)[:80]
     stem = f"{label}-{settings.suite}-{identity[:8]}"
-    write_json(path := folder / "results" / f"{stem}{SUFFIX}", result.to_dict())
-    plot_examples(path.with_name(f"{stem}.examples.png"), result, measurement)
-    if result.curve:
-        plot_curve(path.with_name(f"{stem}.curve.png"), result)
+    path = folder / "results" / f"{stem}{SUFFIX}"
+    if not _holds(path, result):
+        for stale in [*path.parent.glob(f"{stem}.*.png"), *path.parent.glob(f"{stem}.*.pdf")]:
+            stale.unlink()
+    write_json(path, result.to_dict())
+    if not (sheet := path.with_name(f"{stem}.examples.png")).exists():
+        plot_examples(sheet, result, measurement)
+    for kind, draw in [("curve", plot_curve), ("epochs", plot_epochs)]:
+        if not all(path.with_name(f"{stem}.{kind}.{ending}").exists() for ending in ("png", "pdf")):
+            draw(path.with_name(f"{stem}.{kind}.png"), result)
     return path
+
+
+def _holds(path: Path, result: Result) -> bool:
+    """Whether the same figures are stored already. Drawing is most of what repeating an evaluation costs."""
+    try:
+        return replace(read_result(path), seconds=result.seconds) == result
+    except ResultError:
+        return False

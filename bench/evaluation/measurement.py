@@ -13,21 +13,23 @@ from bench.attacks import autoattack, checks
 from bench.evaluation.added import added_attacks
 from bench.evaluation.attacks import Attack, Batch, Pgd, built_in
 from bench.evaluation.batches import Batches
+from bench.evaluation.corruptions import CorruptionTest
+from bench.evaluation.curve import Curve, curve_attack
 from bench.evaluation.inspection import Inspection
 from bench.evaluation.journal import Journal, SavedBatch
 from bench.evaluation.outcomes import Outcome, expected_verdicts, verdicts
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject
 from bench.evaluation.target import Target
+from bench.evaluation.transfer import check_transfer
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import describe_device
-from bench.leaderboards.record import Flag, Result, ThreatInfo
+from bench.leaderboards.record import Corruptions, Flag, Result, ThreatInfo
 from bench.norms import per_example
 from bench.progress import Progress
-from bench.suites import SUITES
+from bench.suites import ATTACKS, SUITES
 
 PICTURED, PICTURED_AMONG = 8, 100
-_CURVE = (0.25, 0.5, 0.75, 1, 1.5, 2, 3)
 
 
 def attacks_of(subject: Subject, settings: EvalSettings) -> list[Attack]:
@@ -35,7 +37,8 @@ def attacks_of(subject: Subject, settings: EvalSettings) -> list[Attack]:
     added = added_attacks(settings.attack)
     if not subject.threat.eps:
         return []
-    first, *others = (built_in(key, subject.threat) for key in SUITES[settings.suite])
+    keys = {*SUITES[settings.suite], *([curve_attack(settings.suite)] if settings.curve else [])}
+    first, *others = (built_in(key, subject.threat) for key in ATTACKS if key in keys)
     longer = [Pgd(replace(subject.threat, steps=settings.steps))] if settings.steps not in (None, 20) else []
     cheap = [attack for attack in others if attack.passes() < 1000]
     return [first, *longer, *cheap, *added, *others[len(cheap) :]]
@@ -51,6 +54,7 @@ class Measurement:
         for attack in self._attacks:
             attack.check(target)
             target.expect(attack.dtype(target), attack.passes() * attack.examples(target))
+        self._corruptions = CorruptionTest(settings.corruptions, target, progress) if settings.corruptions else None
         self._batches = Batches(journal, settings.seed, cluster, progress, target.shrink)
         self._seconds: dict[str, float] = {}
         self._notes: dict[str, list[str]] = {}
@@ -62,11 +66,14 @@ class Measurement:
         self.predictions, self._best_known = self._clean_pass()
         self._outcomes = {"clean": self._best_known}
 
-    def pgd20_accuracy(self) -> float:
-        self._measure(self._attacks[0])
-        return self._outcomes["pgd20"].percent
+    def pgd20_accuracy(self) -> dict[str, float]:
+        """With the clean accuracy, and without the checks."""
+        for attack in self._attacks[:1]:
+            self._measure(attack)
+        return {key: outcome.percent for key, outcome in self._outcomes.items()}
 
-    def result(self, name: str, command: str) -> Result:
+    def result(self, name: str, command: str, without_threat: Journal | None = None) -> Result:
+        """`without_threat` keeps the work that evaluations under other threats share."""
         subject, settings, threat, target = self.subject, self._settings, self.subject.threat, self._target
         if at_chance := checks.check_accuracy(self._outcomes["clean"].count, len(subject.examples), subject.outputs):
             self._progress.note(*at_chance.values())  # now, rather than after hours of attacks
@@ -75,8 +82,9 @@ class Measurement:
             self._flags |= checks.check_step(threat) | self._inspection.gradients(self.predictions)
             for attack in self._attacks:
                 self._measure(attack)
-            self._flags |= self._inspection.pgd(self._outcomes, self._best_known)
+            self._flags |= self._inspection.pgd(self._outcomes, self._best_known) | check_transfer(self._outcomes)
         curve = self._curve() if settings.curve and threat.eps else []
+        corruptions = self._corrupted(without_threat or Journal())
         self._seconds["checks"] = self._inspection.seconds
         if target.tuning_seconds:
             self._seconds["tuning"] = target.tuning_seconds
@@ -106,7 +114,10 @@ class Measurement:
             notes=self._notes,
             autoattack_version="rand" if target.random else "standard",
             labels=" ".join(map(str, subject.examples.labels.tolist())),
+            class_names=subject.class_names,
             first_sha256=subject.examples.select(torch.arange(1)).digest(),
+            curve_attack=curve_attack(settings.suite) if curve else None,
+            corruptions=corruptions,
         )
 
     def _clean_pass(self) -> tuple[Tensor, Outcome]:
@@ -128,7 +139,10 @@ class Measurement:
         stages, saved = attack.stages(self._target), list[SavedBatch]()
         outcomes = [self._outcomes[attack.follows].first(attack.examples(self._target))]
         for stage in stages:
-            outcome, theirs = self._attacked(stage, outcomes[-1])
+            outcome = outcomes[-1]
+            for batch in (theirs := self._attacked(stage, self._target, outcome.standing.nonzero()[:, 0])):
+                outcome = outcome.lowered(batch.indices, batch.values)
+                self._add_to_best_known(batch)
             outcomes.append(outcome)
             saved += theirs
             self._seconds[stage.key] = _total(theirs, "seconds")
@@ -149,10 +163,9 @@ class Measurement:
             if refused:
                 self._progress.note(f"{attack.key} left the ball on {refused:,} examples; those points do not count.")
 
-    def _attacked(self, attack: Attack, before: Outcome, *, counts: bool = True) -> tuple[Outcome, list[SavedBatch]]:
-        """What `attack` leaves of the examples that stand in `before`. If it `counts`, it adds to the best known."""
-        target = self._target
-        threat = attack.threat if isinstance(attack, Pgd) else target.threat
+    def _attacked(self, attack: Attack, target: Target, indices: Tensor) -> list[SavedBatch]:
+        """What `attack` leaves of these examples, by the judge. Breaks are kept only under the result's own threat."""
+        threat, keeps = target.threat, target is self._target
 
         def work(indices: Tensor, seed: int) -> SavedBatch:
             x, y = self.subject.batch(indices)
@@ -165,18 +178,15 @@ class Measurement:
                 chances = target.judge.chances(points, y).cpu()
             else:
                 chances = (~target.judge.breaks(threat, points, x, y)).float().cpu()[:, None].expand(-1, 2)
-            rows = (chances[:, 0] < 1).nonzero()[: None if counts else 0, 0]
+            rows = (chances[:, 0] < 1).nonzero()[: None if keeps else 0, 0]
             if not self._settings.save_adversarial:
                 rows = rows[(indices[rows] < PICTURED_AMONG) & (chances[rows, 0] < 0.5)][:PICTURED]
             return SavedBatch(indices, chances, indices[rows], points[rows].cpu(), details)
 
-        name, indices, size = attack.saved_as(target), before.standing.nonzero()[:, 0], attack.batch(target)
-        saved = self._batches.run(name, indices, size, work, lambda: attack.searcher(target), attack.key)
-        for batch in saved:
-            before = before.lowered(batch.indices, batch.values)
-            if counts:
-                self._add_to_best_known(batch)
-        return before, saved
+        name, label = attack.saved_as(target), attack.key
+        if not keeps:
+            name, label = f"{name} at {threat.eps}", f"{label} at ε = {threat.eps:.3g}"
+        return self._batches.run(name, indices, attack.batch(target), work, lambda: attack.searcher(target), label)
 
     def _add_to_best_known(self, batch: SavedBatch) -> None:
         lower = set(batch.indices[batch.values[:, 0] < self._best_known.chances[batch.indices, 0]].tolist())
@@ -185,18 +195,20 @@ class Measurement:
         self._best_known = self._best_known.lowered(batch.indices, batch.values)
 
     def _curve(self) -> list[list[float]]:
-        """PGD-20 at each radius, on the survivors of the one before."""
-        threat, outcome, pgd20 = self.subject.threat, self._outcomes["clean"], self._outcomes["pgd20"]
-        curve, self._seconds["curve"] = [[0.0, outcome.percent]], 0.0
-        for factor in _CURVE:
-            wider = replace(threat, eps=factor * threat.eps, step=factor * threat.step)
-            if factor == 1:
-                outcome = outcome.lowered(torch.arange(len(pgd20)), pgd20.chances)
-            else:
-                outcome, saved = self._attacked(Pgd(wider, f"curve at {factor}ε"), outcome, counts=factor < 1)
-                self._seconds["curve"] += _total(saved, "seconds")
-            curve.append([wider.eps, outcome.percent])
-        return curve
+        key, curve = curve_attack(self._settings.suite), Curve(self._target, self._outcomes["clean"], self._best_known)
+        ordinary = key == "fast" and key not in self._notes and not self._flags
+        points, saved = curve.together(self._batches) if ordinary else curve.in_turn(key, self._attacked)
+        self._seconds["curve"] = _total(saved, "seconds")
+        return points
+
+    def _corrupted(self, journal: Journal) -> Corruptions | None:
+        if not (test := self._corruptions):
+            return None
+        found = test.measure(Batches(journal, self._settings.seed, self._cluster, self._progress, self._target.shrink))
+        self._seconds["corruptions"] = test.seconds
+        if test.notes:
+            self._notes["corruptions"] = test.notes
+        return found
 
 
 def _total(saved: list[SavedBatch], detail: str) -> float:

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from bench.attacks.verify import Judge
 from bench.evaluation.measurement import PICTURED, Measurement
-from bench.figures import OTHER, ROBUST, image_sheet, panels, save_figure, stretched
+from bench.figures import CLEAN, OTHER, ROBUST, image_sheet, panels, save_figure, stretched
 from bench.leaderboards.record import Result
+from bench.leaderboards.text import plain
 from bench.norms import NORMS
 from bench.settings import spelled
+from bench.suites import attack_of
 
 
 def plot_examples(path: Path, result: Result, measurement: Measurement) -> None:
@@ -24,7 +27,7 @@ def plot_examples(path: Path, result: Result, measurement: Measurement) -> None:
     change = (points - x).flatten(1)
     sizes = subject.threat.geometry.size(change)[:, 0].tolist()
     factors = (0.5 / change.abs().amax(1)).tolist()
-    clean = [f"example {example}\n{said}" for example, said in zip(shown, _predictions(judge, x), strict=True)]
+    clean = [f"example {example}\n{said}" for example, said in zip(shown, _predictions(judge, x, result), strict=True)]
     changes = [
         f"{_radius(size, result)}, ×{factor:.{0 if factor >= 10 else 1}f}"
         for size, factor in zip(sizes, factors, strict=True)
@@ -32,33 +35,68 @@ def plot_examples(path: Path, result: Result, measurement: Measurement) -> None:
     rows = {
         "clean": (x, clean),
         "change, magnified": (stretched(points - x), changes),
-        "adversarial": (points, _predictions(judge, points)),
+        "adversarial": (points, _predictions(judge, points, result)),
     }
     image_sheet(path, f"{result.name}: the first breaks at {norm} ε = {spelled(result.threat.eps)}", rows)
 
 
 def plot_curve(path: Path, result: Result) -> None:
+    if not result.curve:
+        return
     figure, ((panel,),) = panels(1, 1, 7, 4.2)
     radii, accuracies = zip(*result.curve, strict=True)
-    eps, best = result.threat.eps, result.accuracy["best_known"]
+    eps, attack = result.threat.eps, attack_of(result.curve_attack or "pgd20").name
     panel.axvline(eps, color=OTHER, linestyle=":", linewidth=1)
-    panel.plot(radii, accuracies, "o-", color=ROBUST, label="PGD-20", clip_on=False)
+    panel.plot(
+        radii,
+        accuracies,
+        "o-",
+        color=ROBUST,
+        label=f"{attack}, with every break known at ε = {spelled(eps)}",
+        clip_on=False,
+    )
     for radius, accuracy in result.curve:
         panel.annotate(f"{accuracy:.1f}", (radius, accuracy), (4, 6), textcoords="offset points", color=ROBUST, size=9)
-    panel.plot(eps, best, "x", color=OTHER, ms=9, clip_on=False, label=f"best known at ε = {spelled(eps)}: {best:.1f}")
     ticks = [half * eps / 2 for half in range(round(2 * radii[-1] / eps) + 1)]
     panel.set_xticks(ticks, [_radius(tick, result) for tick in ticks])
     norm = NORMS[result.threat.norm].symbol
     panel.set(xlabel=f"{norm} radius ε", ylabel="accuracy (%)", xlim=(0, 1.06 * radii[-1]), ylim=(0, 104))
     panel.legend(frameon=False)
+    _save(path, figure, result)
+
+
+def plot_epochs(path: Path, result: Result) -> None:
+    if not result.by_epoch or not (run := result.training):
+        return
+    figure, ((panel,),) = panels(1, 1, 7, 4.2)
+    epochs, trained = [entry["epoch"] for entry in result.by_epoch], [entry["epoch"] for entry in run.history]
+    for key, name, colour in [("clean", "clean", CLEAN), ("pgd20", "PGD-20", ROBUST)]:
+        if key in result.accuracy:
+            panel.plot(epochs, [entry[key] for entry in result.by_epoch], "o-", color=colour, ms=4, label=name)
+            panel.plot(run.epoch, result.accuracy[key], "*", color=colour, mec="white", ms=14)
+    panel.axvline(run.epoch, color=OTHER, linestyle=":", linewidth=1, label=f"epoch {run.epoch}, chosen on validation")
+    threat = f"{NORMS[result.threat.norm].symbol} ε = {spelled(result.threat.eps)}"
+    panel.set(xlabel="epoch", ylabel=f"test accuracy (%), {threat}", xlim=(0, 1.03 * max(trained)))
+    panel.locator_params("x", integer=True)
+    panel.legend(frameon=False)
+    _save(path, figure, result)
+
+
+def _save(path: Path, figure: Figure, result: Result) -> None:
     if result.flags:
-        panel.set_title(f"Flagged: {', '.join(flag.code for flag in result.flags)}", color="red", size=9, wrap=True)
+        codes = ", ".join(flag.code for flag in result.flags)
+        figure.axes[0].set_title(f"Flagged: {codes}", color="red", size=9, wrap=True)
     save_figure(path, figure, f"{result.name} on {result.examples:,} examples of {result.data.name}")
 
 
-def _predictions(judge: Judge, x: Tensor) -> list[str]:
+def _predictions(judge: Judge, x: Tensor, result: Result) -> list[str]:
     confidence, predicted = judge.logits(x).softmax(1).max(1)
-    return [f"class {k} ({p:.0%})" for k, p in zip(predicted.tolist(), confidence.tolist(), strict=True)]
+    # Cut to fit a panel. Matplotlib would take the text between two dollar signs for a formula.
+    names = {
+        k: plain(name)[:12].replace("$", r"\$") for k, name in enumerate(result.class_names or []) if name != str(k)
+    }
+    pairs = zip(predicted.tolist(), confidence.tolist(), strict=True)
+    return [f"{names.get(k, f'class {k}')} ({p:.0%})" for k, p in pairs]
 
 
 def _radius(size: float, result: Result) -> str:

@@ -9,6 +9,8 @@ from bench.settings import choice, norm_name, number, setting, switch, text, who
 from bench.suites import SUITES
 
 _M, _D, _T, _A, _R = "model", "data", "threat", "attacks", "output and running"
+_P = "profile"
+TRANSFER = "transfer:"
 
 
 def _attacks(value: Any) -> tuple[str, ...]:
@@ -16,13 +18,19 @@ def _attacks(value: Any) -> tuple[str, ...]:
 
 
 def _attack(value: Any) -> str:
+    if isinstance(value, str) and (kind := value.strip().partition(":"))[0].lower() == TRANSFER[:-1]:
+        if not kind[2]:
+            raise ValueError(f"Name the model to make the examples on, as in {TRANSFER}runs/other.")
+        return TRANSFER + kind[2]
     from_torchattacks = str(value).strip().lower().startswith("torchattacks:")
     return piece_from(value) if is_own(value) and not from_torchattacks else text(value)
 
 
 @dataclass(frozen=True)
 class EvalSettings(DataSettings):
-    arch: str | None = setting(None, text, "a built-in name, timm:NAME or FILE.py:callable (read from the file)", _M)
+    arch: str | None = setting(
+        None, text, "a built-in name, timm:NAME, torchvision:NAME or FILE.py:callable (read from the file)", _M
+    )
     normalize: str | None = setting(None, text, "none, a name such as cifar10, or M,M,M/S,S,S (found by trial)", _M)
     key: str | None = setting(None, text, "which of several state dicts in the file to use", _M)
     trust_pickle: bool = setting(False, switch, "load a pickled model, which can run any code", _M)
@@ -43,14 +51,17 @@ class EvalSettings(DataSettings):
     )
     autoattack_n: int | None = setting(None, whole(1), "give AutoAttack only the first N of the images", _A)
     autoattack_tuned: bool = setting(False, switch, "let AutoAttack search the quick copy: 16 bits on CUDA", _A)
-    deep_budget: int = setting(90_000, whole(1), "the most passes that --suite deep spends on one image (90000)", _A)
+    deep_budget: int = setting(90_000, whole(1), "the most passes that --suite deep spends on one image", _A)
     attack: tuple[str, ...] = setting(
-        (), _attacks, "add one: FILE.py:callable:key=value, or torchattacks:CW:c=1", _A, repeatable=True
+        (), _attacks, "add one: FILE.py:callable:key=value, transfer:RUN or torchattacks:CW:c=1", _A, repeatable=True
     )
     seed: int = setting(0, whole(), "fixes the random starts (0)", _A)
 
+    curve: bool = setting(False, switch, "plot accuracy from 0 to 3ε, by the fast attack (PGD-20 in --suite pgd)", _P)
+    corruptions: str | None = setting(None, text, "also measure accuracy on this folder, laid out as CIFAR-10-C", _P)
+    skip_epochs: bool = setting(False, switch, "leave out the epochs that --keep-every kept", _P)
+
     save_adversarial: str | None = setting(None, text, "write the breaks to this .npz, as x_adv and y", _R)
-    curve: bool = setting(False, switch, "plot PGD-20 accuracy against ε", _R)
     batch_size: int | None = setting(None, whole(1), "the most examples in one pass (by model and device)", _R)
     device: str | None = setting(None, text, "cpu, cuda, cuda:N or mps (the best there is)", _R)
     capture: bool = setting(False, switch, "let a GPU replay your network as a graph, skipping its Python", _R)

@@ -18,8 +18,8 @@ def short_autoattack(monkeypatch):
 def no_pictures(request, monkeypatch):
     """Drawing takes longer than these evaluations do."""
     if "pictures" not in request.fixturenames:
-        monkeypatch.setattr(checkpoints, "plot_examples", lambda *_: None)
-        monkeypatch.setattr(checkpoints, "plot_curve", lambda *_: None)
+        for plot in ("plot_examples", "plot_curve", "plot_epochs"):
+            monkeypatch.setattr(checkpoints, plot, lambda *_: None)
 
 
 @pytest.fixture

@@ -1,0 +1,139 @@
+"""What `bench eval` prints at its end."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bench.cli.leaderboard import show_table
+from bench.leaderboards.checkpoints import grouped
+from bench.leaderboards.record import Corruptions, Result
+from bench.leaderboards.render.profile import corruption_tables, threat_tables
+from bench.leaderboards.render.ranking import ranking_table
+from bench.leaderboards.text import plain, radius
+from bench.norms import NORMS
+from bench.settings import spelled
+from bench.suites import ATTACKS, attack_of
+from bench.wording import counted, listing
+
+if TYPE_CHECKING:
+    from bench.evaluating import Evaluations
+
+_NAMES = {"clean": "Clean", "best_known": "Best known", "corruptions": "Corruptions"}
+_MOST_CLASSES = 10
+
+
+def show_result(result: Result, console: Console) -> None:
+    """The details come first, so that the figures and their flags stay on the screen."""
+    norm = NORMS[result.threat.norm].symbol
+    heading = f"{result.name} on {result.data.name}, {norm} ε = {spelled(result.threat.eps)}"
+    console.print(f"\n{heading}", style="bold", soft_wrap=True)
+    _show_classes(result, console)
+    if result.corruptions:
+        _show_corruptions(result.corruptions, console)
+    if result.curve:
+        table = _table("ε", *(_radius(eps, result) for eps, _ in result.curve))
+        table.add_row("Accuracy (%)", *(f"{percent:.1f}" for _, percent in result.curve))
+        console.print(table, "")
+    if result.by_epoch:
+        keys = [key for key in result.by_epoch[0] if key != "epoch"]
+        rows = ([str(entry["epoch"]), *(f"{entry[key]:.2f}" for key in keys)] for entry in result.by_epoch)
+        console.print(_table("Kept epoch", *(f"{_name(key, result)} (%)" for key in keys), rows=rows), "")
+    _show_attacks(result, console)
+
+
+def show_evaluations(found: "Evaluations", console: Console) -> None:
+    tables = [*threat_tables(found.boards, least=1)] or [ranking_table(board) for board in found.boards]
+    corruptions = [table for board in found.boards for table in corruption_tables(board)]
+    for same in grouped(corruptions, repr).values():  # they do not depend on the threat
+        show_table(same[0], console)
+    for table in tables:
+        show_table(table, console)
+    if any(row["worst_case"] is None for table in found.to_dict()["threats"] for row in table["rows"]):
+        console.print("A worst case needs every threat. Name them with --norm and --eps, and every row meets them.")
+    for note in dict.fromkeys(note for result in found.results for note in result["notes"].get("corruptions", [])):
+        console.print(f"Corruptions: {plain(note)}", soft_wrap=True)
+    flags = ((result["source"], flag["code"]) for result in found.results for flag in result["flags"])
+    for source, own in grouped(dict.fromkeys(flags), lambda flag: flag[0]).items():
+        console.print(plain(f"Flagged: {source} ({listing([code for _, code in own])})."), style="red", soft_wrap=True)
+    for source, error in dict.fromkeys((failure["source"], failure["error"]) for failure in found.failed):
+        console.print(plain(f"Failed: {source}. {error}"), style="red", soft_wrap=True)
+
+
+def _table(first: str, *figures: str, rows: Iterable[Sequence[str]] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=len(figures) > 6)
+    table.add_column(first, overflow="fold")
+    for column in figures:
+        table.add_column(column, justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _show_classes(result: Result, console: Console) -> None:
+    hardest = sorted(result.per_class.items(), key=lambda item: item[1]["accuracy"])
+    rows = [
+        [plain(name), f"{own['examples']:,}", f"{own['clean']:.2f}", f"{own['accuracy']:.2f}", _interval(own)]
+        for name, own in hardest[:_MOST_CLASSES]
+    ]
+    console.print(_table("Class", "Examples", "Clean (%)", "Best known (%)", "95% CI", rows=rows))
+    name, worst = hardest[0]
+    others = f" The result lists all {len(hardest):,} classes." * (len(hardest) > len(rows))
+    console.print(
+        f"Worst class: {plain(name)}, {worst['accuracy']:.2f}% ({_interval(worst)}).{others}\n", soft_wrap=True
+    )
+
+
+def _interval(found: dict[str, float]) -> str:
+    return f"{found['low']:.1f}–{found['high']:.1f}"
+
+
+def _show_corruptions(found: Corruptions, console: Console) -> None:
+    means = [fmean(severity) for severity in zip(*found.accuracy.values(), strict=True)]
+    rows = [
+        [plain(name), *(f"{percent:.2f}" for percent in [*own, fmean(own)])]
+        for name, own in [*found.accuracy.items(), ("Mean", means)]
+    ]
+    console.print(_table("Corruption, by severity", *map(str, range(1, len(means) + 1)), "Mean", rows=rows))
+    each = f"{counted(found.examples, 'example')} of each corruption and severity"
+    console.print(f"{plain(found.name)}: {found.mean:.2f}%, on {each}.\n", soft_wrap=True)
+
+
+def _radius(eps: float, result: Result) -> str:
+    return f"{255 * eps:.3g}/255" if eps and "/" in radius(result.threat.eps) else f"{eps:.3g}"
+
+
+def _name(key: str, result: Result) -> str:
+    if key not in ATTACKS:
+        return _NAMES.get(key, key.replace("autoattack/", "  after "))
+    name = attack_of(key).name.removeprefix("the ")
+    if key == "autoattack" and not result.autoattack_standard:
+        name += " (rand)" if result.autoattack_version == "rand" else " (non-standard)"
+    return name[0].upper() + name[1:]
+
+
+def _show_attacks(result: Result, console: Console) -> None:
+    table = _table("", "Accuracy (%)", "Examples", "Seconds")
+    for key, percent in result.accuracy.items():
+        seconds = f"{result.seconds[key]:.1f}" if key in result.seconds else ""
+        style = "bold" if key == "best_known" else "dim" if key.startswith("autoattack/") else ""
+        table.add_row(_name(key, result), f"{percent:.2f}", f"{len(result.outcomes[key]):,}", seconds, style=style)
+    console.print(table)
+    if (run := result.training) and run.last_pgd20 is not None and run.overfit is not None:
+        console.print(
+            f"Last checkpoint: PGD-20 {run.last_pgd20:.2f}%. Overfit {run.overfit:.2f}% (best: epoch {run.epoch})."
+        )
+    for key, notes in result.notes.items():
+        console.print(f"{_name(key, result)}: {' '.join(notes)}", soft_wrap=True)
+    for key, refused in result.refused.items():
+        if refused:
+            console.print(f"{key}: {counted(refused, 'point')} refused, outside the ball or [0, 1].", soft_wrap=True)
+    if result.data.note:
+        console.print(f"Data: {result.data.note}", soft_wrap=True)
+    for flag in result.flags:
+        console.print(f"Flagged: {flag.message}", style="red", soft_wrap=True)
+    if not result.flags and result.threat.eps:
+        console.print("No check raised a doubt.")

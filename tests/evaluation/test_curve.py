@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+import bench
+from bench.attacks import radii
+from bench.attacks.searcher import Searcher
+from bench.attacks.verify import Judge
+
+from .specimens import EPS, Around, distances, examples, linear
+
+FACTORS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)
+
+
+def exact_curve(model, x, y, norm):
+    reach = distances(model, x, y, norm)
+    return [[factor * EPS[norm], 100 * int((reach > factor * EPS[norm]).sum()) / len(y)] for factor in FACTORS]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("classes", [2, 14])
+def test_the_curve_of_a_linear_model_is_exact(norm, classes):
+    model = linear(classes)
+    x, y = examples(model, 80)
+    y[::10] = (y[::10] + 1) % classes
+    result = bench.evaluate(model, x, y, norm=norm, eps=EPS[norm], suite="fast", curve=True)
+    assert (result.curve_attack, result.curve) == ("fast", exact_curve(model, x, y, norm))
+    assert len({percent for _, percent in result.curve}) > 5
+
+
+def test_the_curve_of_a_flagged_model_takes_the_whole_fast_attack_to_each_radius():
+    model = linear()
+    x, y = examples(model)
+    softened = Around(model, after=nn.Softmax(1))
+    result = bench.evaluate(softened, x, y, norm="linf", eps=EPS["linf"], suite="fast", curve=True)
+    assert result.flags
+    assert result.curve == exact_curve(model, x, y, "linf")
+
+
+def test_the_standard_suite_gains_the_fast_attack_for_its_curve():
+    model = linear()
+    x, y = examples(model)
+    result = bench.evaluate(model, x, y, norm="linf", eps=EPS["linf"], curve=True, autoattack_n=2)
+    assert (result.curve_attack, result.curve[4][1]) == ("fast", result.accuracy["fast"])
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_each_break_lies_in_the_ball_of_its_own_radius(norm):
+    model = linear().requires_grad_(False)
+    x, y = examples(model)
+    sizes = EPS[norm] * torch.rand(len(x), 1) * torch.tensor([4, 2, 1])
+    found = radii.smallest_breaks(Searcher(model, 16), Judge(model), norm, sizes, x, y, torch.Generator())
+    assert found.falls.tolist() == (distances(model, x, y, norm)[:, None] < sizes).sum(1).tolist()
+    fell, change = found.falls > 0, (found.points - x).flatten(1).norm(2 if norm == "l2" else torch.inf, dim=1)
+    assert (change[fell] <= sizes[fell, found.falls[fell] - 1] + 1e-6).all()
+    assert torch.equal(model(found.points).argmax(1) != y, fell)
+
+
+def test_a_point_outside_its_ball_does_not_lower_the_curve(monkeypatch):
+    def cheat(searcher, judge, norm, sizes, x, y, generator):
+        return radii.Smallest(torch.full_like(y, 3), 1 - x)
+
+    monkeypatch.setattr("bench.evaluation.curve.smallest_breaks", cheat)
+    model = linear()
+    result = bench.evaluate(model, *examples(model), norm="linf", eps=EPS["linf"], suite="fast", curve=True)
+    assert [percent for _, percent in result.curve] == [100] * 4 + [result.accuracy["fast"]] * 4
