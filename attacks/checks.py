@@ -20,16 +20,17 @@ from .verify import Judge
 Flags = dict[str, str]
 _REPEATS = 24
 _SUSPECT_ADVANTAGE = 1.2
-# On sound models a stronger attack takes up to a sixth of PGD's survivors.
-_UNDERCUT_SHARE, _UNDERCUT_POINTS = 0.25, 5
+# A stronger attack undercuts PGD by far once it takes this share of its survivors and this many points. It takes up
+# to a seventh of them from the ordinary models that we have measured.
+_BY_FAR = ((1 / 6, 10), (1 / 2, 5))
 
 
 def check_outputs(judge: Judge, x: Tensor) -> Flags:
     flags = {}
-    first, *others = (judge.logits(x) for _ in range(2))
+    first, second = (judge.logits(x) for _ in range(2))
     # Many small calls too, since a model may toss one coin for a whole batch.
     once, *again = (judge.logits(x[:2]) for _ in range(_REPEATS))
-    if any((a - b).abs().max() > 1e-5 * a.abs().max() for a, b in [(first, others[0]), *((once, b) for b in again)]):
+    if any((a - b).abs().max() > 1e-5 * a.abs().max() for a, b in [(first, second), *((once, b) for b in again)]):
         flags["random_output"] = (
             "The model gives different outputs for the same input, so each figure is its expected accuracy."
         )
@@ -121,11 +122,12 @@ def check_step(threat: Threat) -> Flags:
 def check_undercut(accuracy: float, survivors: int, broken: int) -> Flags:
     """PGD left `accuracy` percent correct, and a stronger search then broke `broken` of some of its `survivors`."""
     share = broken / max(survivors, 1)
-    if broken < 4 or share < _UNDERCUT_SHARE or share * accuracy < _UNDERCUT_POINTS:
+    surely = share - math.sqrt(share * (1 - share) / max(survivors, 1))  # less a standard error
+    if broken < 4 or not any(surely >= least and surely * accuracy >= points for least, points in _BY_FAR):
         return {}
     return {
         "pgd_undercut": f"A stronger search broke {broken} of {survivors} examples that PGD-20 left, so PGD's "
-        f"{accuracy:.1f}% is about {share * accuracy:.0f} points too high: a sign of masked gradients."
+        f"{accuracy:.1f}% is about {share * accuracy:.0f} points too high, as with masked gradients or small logits."
     }
 
 
