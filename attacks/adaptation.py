@@ -78,9 +78,9 @@ def _views(
                 try:
                     searcher = on_logits(view.searcher(model, threat, rows), x[:2])
                     response = _response(searcher, x, y)
-                except torch.OutOfMemoryError:
-                    raise
-                except Exception:  # a model may object to a view in any way
+                except Exception as error:  # a model may object to a view in any way
+                    if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                        raise
                     continue
                 yield view, searcher, response
                 break

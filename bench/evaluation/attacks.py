@@ -17,7 +17,7 @@ from bench.attacks.searcher import Searcher
 from bench.attacks.threat import Threat
 from bench.attacks.unmasking import on_logits
 from bench.attacks.views import View
-from bench.errors import BenchError
+from bench.errors import AttackError
 from bench.evaluation.outcomes import Outcome
 from bench.evaluation.target import Target
 from bench.hardware.memory import out_of_memory
@@ -235,7 +235,7 @@ class _AutoAttackStage(AutoAttack):
                 if (disputed := claimed & ~target.judge.breaks(target.threat, points, x, y)).any():
                     points[disputed], _ = self._search(target, unmodified, x[disputed], y[disputed])
         except (RuntimeError, ValueError, LookupError, ArithmeticError, TypeError, AssertionError) as error:
-            if out_of_memory(error) or isinstance(error, BenchError):
+            if out_of_memory(error) or isinstance(error, AttackError):
                 raise
             return Attempt(x, details | {"failure": cause(error)})
         return Attempt(points, details)
