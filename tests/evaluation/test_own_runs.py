@@ -99,6 +99,14 @@ def test_load_normalises_and_takes_outside_files_with_their_flags():
         bench.load(".")
 
 
+def test_training_on_a_dataset_equals_training_on_its_file():
+    train, test = (torch.utils.data.TensorDataset(X[part], Y[part]) for part in (slice(200), slice(200, None)))
+    bench.train("run", **QUICK | {"epochs": 1})
+    bench.train("given", **QUICK | {"epochs": 1, "data": (torch.utils.data.DataLoader(train, 7, shuffle=True), test)})
+    given, stored = clean("given"), clean()
+    assert (given.model.sha256, given.data.sha256) == (stored.model.sha256, stored.data.sha256)
+
+
 def test_a_backward_pass_that_fails_is_one_message():
     write_net(forward="self[0](x.flatten(1)).exp().add_(1)")
     with pytest.raises(bench.UsageError, match=r"net.py:Net, in training mode, failed on an input of 8×1×8×8.*inplace"):
