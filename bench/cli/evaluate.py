@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if not args.checkpoint:
         raise UsageError("A checkpoint, a run folder or a folder of runs is required. See bench eval --help.")
-    from bench.cli.console import output_console, print_json, reporting
+    from bench.cli.console import leads, output_console, print_json, reporting
     from bench.cli.evaluation_report import show_evaluations, show_result
     from bench.evaluating import evaluate_all, holds_runs
     from bench.evaluation.checkpoints import evaluate_checkpoint
@@ -69,7 +69,7 @@ def run(args: Namespace) -> int:
     show_evaluations(found, console)
     if args.json:
         print_json(found.to_dict())
-    return 1 if found.failed else 0
+    return 1 if found.failed and leads() else 0  # torchrun would end the leader before it has printed
 
 
 def _overridden(given: dict[str, Any]) -> list[str]:

@@ -56,8 +56,9 @@ def read_corruptions(source: str, count: int | None) -> dict[str, MappedSplit]:
         raise UsageError(f"{folder} has labels.npy but no corruption, such as fog.npy.")
     labels = _labels(labels_file, {path: len(_mapped(path)) for path in files.values()})
     rows = torch.arange(len(labels)).view(SEVERITIES, -1)[:, :count].flatten()
+    labels = labels[rows]
     return {
-        name: MappedSplit(path, rows, labels[rows], tuple(_examples(path, rows[:1]).shape[1:]))
+        name: MappedSplit(path, rows, labels, tuple(_examples(path, rows[:1]).shape[1:]))
         for name, path in files.items()
     }
 

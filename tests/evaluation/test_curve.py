@@ -44,13 +44,27 @@ def test_the_standard_suite_gains_the_fast_attack_for_its_curve():
     assert (result.curve_attack, result.curve[4][1]) == ("fast", result.accuracy["fast"])
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_each_break_lies_in_the_ball_of_its_own_radius(norm):
-    model = linear().requires_grad_(False)
+def test_the_curve_of_a_random_model_follows_its_expected_accuracy():
+    model = linear(2)
     x, y = examples(model)
+    noisy = Around(model, before=lambda x: x + 0.01 * torch.randn_like(x))
+    result = bench.evaluate(noisy, x, y, norm="l2", eps=EPS["l2"], suite="pgd", curve=True)
+    reach = distances(model, x, y, "l2")
+    expected = [100 * float(torch.special.ndtr((reach - eps) / 0.01).mean()) for eps, _ in result.curve]
+    assert [percent for _, percent in result.curve] == pytest.approx(expected, abs=3)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_each_break_lies_in_the_ball_of_its_own_radius(norm, device):
+    model = linear().requires_grad_(False)
+    x, y = examples(model, 120)
     sizes = EPS[norm] * torch.rand(len(x), 1) * torch.tensor([4, 2, 1])
-    found = radii.smallest_breaks(Searcher(model, 16), Judge(model), norm, sizes, x, y, torch.Generator())
-    assert found.falls.tolist() == (distances(model, x, y, norm)[:, None] < sizes).sum(1).tolist()
+    expected = (distances(model, x, y, norm)[:, None] < sizes).sum(1).tolist()
+    model, x, y, sizes = (own.to(device) for own in (model, x, y, sizes))
+    searcher = Searcher(model, 32, graphs=device == "cuda")
+    found = radii.smallest_breaks(searcher, Judge(model), norm, sizes, x, y, torch.Generator(device))
+    assert (found.falls.tolist(), searcher.has_replayed) == (expected, device == "cuda")
     fell, change = found.falls > 0, (found.points - x).flatten(1).norm(2 if norm == "l2" else torch.inf, dim=1)
     assert (change[fell] <= sizes[fell, found.falls[fell] - 1] + 1e-6).all()
     assert torch.equal(model(found.points).argmax(1) != y, fell)
