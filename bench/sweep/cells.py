@@ -5,14 +5,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.evaluation.settings import EvalSettings
+from bench.evaluation.settings import TRANSFER, EvalSettings
 from bench.files import write_json
-from bench.leaderboards.record import Result
 from bench.pieces.identity import piece_digest
 from bench.pieces.naming import is_own, label_of, piece_from
 from bench.runs import FORMAT, Run, check_format
 from bench.sweep.contents import KNOWN, Contents
-from bench.sweep.paths import TRANSFER
 from bench.sweep.results import stored_results
 from bench.training.settings import TrainSettings
 
@@ -67,13 +65,10 @@ class Cell:
         """A trial that diverged has no `validation`."""
         self.remember(**inputs | {"evaluated": None}, validation=validation, digests=self.contents.known())
 
-    def mark_evaluated(self, inputs: Record, result: Result) -> None:
+    def mark_evaluated(self, inputs: Record, result: Path) -> None:
         """In the result itself, so that it alone shows on another machine that the cell is done."""
-        record = inputs | {"validation": self.record()["validation"]}
-        made = (result.command, result.outcomes, result.code, result.data.sha256)
-        for path, stored in stored_results(self.folder):
-            if (stored["command"], stored["outcomes"], stored.get("code", {}), stored["data"]["sha256"]) == made:
-                write_json(path, stored | {"sweep": record})
+        record = inputs | {"validation": self.record().get("validation")}
+        write_json(result, json.loads(result.read_bytes()) | {"sweep": record})
 
     def record(self) -> Record:
         """Of the work done with the present inputs: `validation` once trained, and `accuracy` once evaluated."""

@@ -51,7 +51,7 @@ def perform(job: Job, threads: int | None, progress: Logged) -> Failure | None:
 def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None:
     import torch
 
-    from bench.evaluation.checkpoints import evaluate_checkpoint
+    from bench.evaluation.checkpoints import evaluate_and_store
     from bench.training.loop import train
 
     # Whatever the cell before this one compiled or held on the GPU.
@@ -82,8 +82,8 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     if job.evaluates:
         progress.enter("evaluating")
         began = time.monotonic()
-        result = evaluate_checkpoint(cell.folder, progress=progress, **asdict(cell.evaluation))
-        cell.mark_evaluated(inputs, result)
+        result, path = evaluate_and_store(cell.folder, None, cell.evaluation, progress)
+        cell.mark_evaluated(inputs, path)
         progress.enter("finished", accuracy=result.accuracy, evaluation_seconds=round(time.monotonic() - began, 1))
     else:
         progress.enter("trained")

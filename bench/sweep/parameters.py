@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from bench.errors import UsageError
+from bench.evaluation.settings import TRANSFER
 from bench.pieces.calling import ATTACK, Bound
 from bench.pieces.naming import is_own, piece_from
 from bench.settings import field_name
-from bench.sweep.paths import TRANSFER
 from bench.training.settings import PIECES as TRAINING_PIECES
 from bench.wording import listing
 

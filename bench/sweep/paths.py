@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bench.evaluation.settings import TRANSFER
+
 PATHS = ("data", "extra_data", "init", "data_dir", "config", "corruptions")
 CODE = ("arch", "method", "inner", "outer", "attack")
-TRANSFER = "transfer:"
 
 
 def is_local_data(source: str, folder: Path = Path()) -> bool:

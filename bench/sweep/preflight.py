@@ -8,7 +8,7 @@ import torch
 
 from bench.data.loading import load_dataset
 from bench.data.split import Split
-from bench.evaluation.added import added_attacks
+from bench.evaluation.checkpoints import check_files
 from bench.hardware.devices import own_random_state
 from bench.progress import SILENT, Progress
 from bench.settings import radius_warning
@@ -28,7 +28,7 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     for warning in {radius_warning(cell.training.norm, cell.training.eps) for cell in cells}:
         if warning:
             progress.note(warning)
-    added_attacks(cells[0].evaluation.attack)
+    check_files(cells[0].evaluation)
     with own_random_state(cpu):
         for cell, *_ in _alike(cells, ["method", "inner", "outer"]):
             load_pieces(cell.training)

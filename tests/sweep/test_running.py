@@ -78,7 +78,7 @@ def test_a_stop_between_training_and_evaluation_goes_on_there(two_seeds, unbroke
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoints, "evaluate_checkpoint", stop)
+        patch.setattr(checkpoints, "evaluate_and_store", stop)
         run_sweep(two_seeds, "out")
     assert performed[0].cell.state() == "trained"
     run_sweep(two_seeds, "out")
