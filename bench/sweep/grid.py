@@ -1,13 +1,14 @@
 """A sweep's cells, in their folders."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
 from bench.settings import flag, parse_settings, radius_and_step
+from bench.suites import SUITES
 from bench.sweep.cells import TRIALS, Cell
 from bench.sweep.contents import Contents
 from bench.sweep.naming import assign_folders, begun_runs, portable
@@ -63,12 +64,17 @@ def expand(spec: Spec, out: Path, only: Mapping[str, list[Any]]) -> Grid:
 
 def _evaluation(spec: Spec, given: Point, training: TrainSettings) -> EvalSettings:
     inherited = {"data_dir": training.data_dir, "device": training.device, "plain": training.plain}
+    given = inherited | given
+    autoattack_seeds = given.pop("autoattack_seeds", [training.seed])
     try:
-        settings = parse_settings(EvalSettings, inherited | given)
+        settings = parse_settings(EvalSettings, given)
         radius_and_step(settings.norm or training.norm, settings.eps, settings.step)
     except UsageError as error:
         raise UsageError(f"In the evaluation of the sweep {spec.name}: {error}") from None
-    return settings
+    if training.seed in autoattack_seeds:
+        return settings
+    others = tuple(attack for attack in SUITES[settings.suite] if attack != "autoattack")
+    return replace(settings, suite=next(name for name in SUITES if SUITES[name] == others), autoattack_n=None)
 
 
 def _having(cells: dict[str, Cell], name: str, values: list[Any]) -> dict[str, Cell]:

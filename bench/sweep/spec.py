@@ -24,7 +24,7 @@ _PRESETS = Path(__file__).parent / "presets"
 _TABLES = ("train", "grid", "search", "eval", "slurm", "names")
 _KEYS, _SEARCH_KEYS = ("workers", "baseline"), ("seed", "trials", "recipe", "rows")
 _TRAINING = [*(field.name for field in fields(TrainSettings)), "preset", "config"]
-_EVALUATION = [field.name for field in fields(EvalSettings)]
+_EVALUATION = [*(field.name for field in fields(EvalSettings)), "autoattack_seeds"]
 
 
 # Candidates that differ in one of these are validated on different tasks.
@@ -143,6 +143,9 @@ def _evaluation(table: Any, others: list[dict[str, Any]]) -> dict[str, Any]:
         raise UsageError("a cell is evaluated where it is trained. Put device under [train].")
     if "save_adversarial" in evaluation:
         raise UsageError("every cell would write the same save_adversarial file. Use bench eval on one run for that.")
+    if "autoattack_seeds" in evaluation:
+        seeds = listed("autoattack_seeds", evaluation["autoattack_seeds"])
+        evaluation["autoattack_seeds"] = [_whole("autoattack_seeds under [eval]", seed, 0) for seed in seeds]
     parameters: Axes = {}
     for source in [evaluation, *others]:
         for key in [key for key in source if key.startswith("attack.")]:
@@ -174,7 +177,10 @@ def _search(table: Any, paths: Paths) -> SearchSpec:
         raise UsageError(f"{twice[0]} is under both [search] and [search.recipe]. Keep one.")
     if own and not searched:
         raise UsageError("[search] lists no values to choose among, such as lr = [0.05, 0.1, 0.2].")
-    seed, trials = (_whole(key, own[key], least) if key in own else None for key, least in [("seed", 0), ("trials", 1)])
+    seed, trials = (
+        _whole(f"{key} under [search]", own[key], least) if key in own else None
+        for key, least in [("seed", 0), ("trials", 1)]
+    )
     rows = {words: paths.located(ranges) for words, ranges in rows.items()}
     return SearchSpec(paths.located(axes), rows, seed, trials, paths.located(recipe))
 
@@ -183,7 +189,7 @@ def _whole(key: str, value: Any, least: int) -> int:
     try:
         return int(whole(least)(value))
     except ValueError as error:
-        raise UsageError(f"{key} under [search] cannot be {value!r}. {error}") from None
+        raise UsageError(f"{key} cannot be {value!r}. {error}") from None
 
 
 def _single_values(title: str, table: Any) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def run_in_this_process(monkeypatch):
 
     monkeypatch.setattr(running, "run_locally", run)
     monkeypatch.setattr("bench.sweep.job.gc", SimpleNamespace(collect=lambda: None))
+    monkeypatch.setattr("bench.figures.save_plot", lambda *_: None)
     for module, name in [(loop, "plot_history"), (loop, "plot_simplified"), (checkpoints, "plot_examples")]:
         monkeypatch.setattr(module, name, lambda *_: None)
     return performed

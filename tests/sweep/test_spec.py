@@ -129,6 +129,11 @@ def test_a_setting_that_a_cell_does_not_read_does_not_multiply_it():
     ]
 
 
+def test_autoattack_can_be_kept_to_some_seeds():
+    cells = cells_of(written("[grid]\nseed = [0, 1]\n[eval]\nsuite = 'all'\nautoattack-seeds = [1]"))
+    assert [cell.evaluation.suite for cell in cells] == ["fast", "all"]
+
+
 def test_several_grids_are_joined():
     content = "[[grid]]\nmethod = ['at', 'mart']\n[[grid]]\nmethod = 'at'\nnorm = ['l2', 'linf']"
     assert names(content) == ["digits-at-msgd-l2-seed0", "digits-mart-msgd-l2-seed0", "digits-at-msgd-linf-seed0"]
