@@ -20,11 +20,11 @@ def finished(unbroken):
     return shutil.copytree(unbroken, Path("out"))
 
 
-def test_finished_cells_are_skipped(two_seeds, finished, nothing_runs, capsys):
+def test_finished_cells_are_skipped(two_seeds, finished, performed, capsys):
     before = contents(finished)
     assert main(["sweep", two_seeds, "--out", str(finished)]) == 0
     assert "Already done: 2 of 2 cells." in capsys.readouterr().err
-    assert contents(finished) == before
+    assert not performed and contents(finished) == before
 
 
 def test_a_wider_grid_runs_only_its_new_cells(data, performed):
