@@ -11,22 +11,27 @@ from bench.cli.main import main
 ROOT = Path(__file__).parents[1]
 # Appended to keep the test short and offline; a later flag wins.
 SHORTER = {
-    "train": "--data digits --epochs 1",
-    "eval runs": "--suite fast --n 20",
+    "train": "--data digits --epochs 1 --arch fc-a",
+    "eval runs": "--suite pgd --n 20",
     "eval model.pt": "--data noise.npz --normalize none --suite pgd",
-    "sweep": "--data digits --arch small-cnn --epochs 1 --method at --suite pgd --n 20",
+    "sweep": "--data digits --arch fc-a --epochs 1 --method at --outer msgd --seeds 0 --suite pgd --n 20",
 }
 
 
-def test_the_readmes_commands_run(tmp_path, monkeypatch):
-    commands = re.findall(r"^bench ([^#\n]+)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert {command.split()[0] for command in commands} >= {"train", "eval", "sweep", "leaderboard"}
+def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "README.md").read_text(encoding="utf-8")
+    lines = re.findall(r"^ *bench ([^#\n]+)", page, re.MULTILINE)
+    commands = dict.fromkeys(line.replace("$seed", seed) for line in lines for seed in "01")
+    assert {command.split()[0] for command in commands} >= {"train", "eval", "compare", "sweep", "leaderboard"}
     monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     shutil.copy(files("pyautoattack") / "examples/model_test.pt", "model.pt")
     np.savez("noise.npz", x_test=np.random.default_rng(0).random((2, 3, 32, 32)), y_test=[0, 9])
     for command in commands:
         flags = next((flags for start, flags in SHORTER.items() if command.startswith(start)), "")
         assert main(shlex.split(f"{command} {flags}")) == 0, command
+        if command.startswith("compare"):
+            assert "TRADES + MSGD: " in capsys.readouterr().out
     assert (tmp_path / "runs/leaderboard/index.html").exists()
 
 

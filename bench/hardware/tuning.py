@@ -148,7 +148,7 @@ def _faithful_copy(model: nn.Module, x: Tensor, dtype: torch.dtype, progress: Pr
                 if not fold and any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
                     progress.note("The model cannot be traced, so attacks run on it with BatchNorm unfolded.")
                 return copy
-    progress.note("No copy of the model gives the same outputs, so attacks run on the model itself.")
+    progress.note("The model cannot be copied faithfully, so attacks run on the model itself.")
     return None
 
 
