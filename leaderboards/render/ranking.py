@@ -65,13 +65,16 @@ def ranking_table(board: Board) -> Table:
 
 
 def subset_tables(board: Board) -> Iterator[Table]:
-    """A figure on fewer examples stands only beside others on those same examples."""
+    """A figure on fewer examples stands only beside others on those same examples and seeds."""
     lengths = {len(kept) for own in board.checkpoints for kept in own.outcomes.values()} - {board.examples}
     for examples in sorted(lengths, reverse=True):
-        rows = [row for row in board.rows if row.score_on(REFERENCE, examples)]
+        reached = [[s for s in row.checkpoints if len(s.outcomes.get(REFERENCE, "")) >= examples] for row in board.rows]
+        rows = [replace(row, checkpoints=seeds) for row, seeds in zip(board.rows, reached, strict=True) if seeds]
+        some = any(0 < len(seeds) < len(row.checkpoints) for row, seeds in zip(board.rows, reached, strict=True))
         yield Table(
             f"{attack_of(REFERENCE).name} on the first {counted(examples, 'example')}",
-            "Accuracy (%). This is another sample than the ranking's, so compare these figures only with each other.",
+            f"Accuracy (%){', over the seeds on which it ran' * some}. This is another sample than the ranking's, so "
+            "compare these figures only with each other.",
             [names(rows), *_accuracy_columns(replace(board, rows=rows), examples)],
             row_ids=[row.id for row in rows],
         )

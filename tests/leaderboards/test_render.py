@@ -62,6 +62,12 @@ def test_a_column_never_mixes_samples():
     assert "| a | 100.00 | 100.00 | 50.00 |" in first_two
 
 
+def test_autoattack_on_one_seed_stands_beside_that_seeds_other_figures():
+    seeds = [result("a", training(), pgd20="1111", autoattack="10"), result("b", training(seed=1), pgd20="0011")]
+    first_two = rendered(*seeds)["leaderboard.md"].partition("### AutoAttack on the first 2 examples")[2]
+    assert "over the seeds on which it ran" in first_two and "| 100.00 | 100.00 | 50.00 |" in first_two
+
+
 @pytest.mark.parametrize("name", ["leaderboard.md", "leaderboard.tex", "index.html"])
 def test_caveats_reach_every_document(name):
     outcomes = {"note": "Too few digits.", "standard": False, "pgd20": "1100", "fast": "1100", "autoattack": "10"}
