@@ -207,7 +207,7 @@ class AutoAttack(Attack):
         return target.settings.batch_size or min(usual, 8 * target.rows)
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
-        flags = {}
+        flags: checks.Flags = {}
         if any(batch["stage"] == "square" for batch in details):
             flags |= checks.check_square(outcomes[-2].count - outcomes[-1].count, len(outcomes[-1]))
         if warnings := sorted({warning for batch in details for warning in batch["warnings"]}):

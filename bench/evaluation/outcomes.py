@@ -52,7 +52,8 @@ def expected_verdicts(outcomes: dict[str, Outcome]) -> dict[str, str]:
     examples = len(outcomes["best_known"])
     least = min(outcome.count for outcome in outcomes.values() if len(outcome) == examples)
     counts = {key: outcome.count for key, outcome in outcomes.items()} | {"best_known": least}
-    written, kept = {}, torch.zeros(examples, dtype=torch.bool)
+    written: dict[str, str] = {}
+    kept = torch.zeros(examples, dtype=torch.bool)
     for key in sorted(outcomes, key=lambda key: (len(outcomes[key]) < examples, counts[key], key != "best_known")):
         outcome = outcomes[key]
         if len(outcome) < examples:  # AutoAttack on the first few, which can only follow the whole figures loosely

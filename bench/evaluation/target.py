@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.attacks import signals
-from bench.attacks.searcher import Searcher
+from bench.attacks.searcher import Network, Searcher
 from bench.attacks.verify import Judge
 from bench.attacks.views import View
 from bench.evaluation.settings import EvalSettings
@@ -69,13 +69,12 @@ class Target:
         return tuned.searcher
 
     def _unmodified(self, x: Tensor) -> Tensor:
+        model: Network = self.subject.model
         # A clone, since a model may normalise its input in place.
         if self._differentiable:
-            logits: Tensor = self.subject.model(x.clone())
-            return logits
+            return model(x.clone())
         with torch.no_grad():
-            logits = self.subject.model(x.detach().clone())
-        return logits.detach()
+            return model(x.detach().clone()).detach()
 
     @cached_property
     def _differentiable(self) -> bool:
