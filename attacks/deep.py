@@ -49,9 +49,12 @@ def deep_attack(
     spent, generations = 0, 4
     while spent < budget:
         reach, before = _NEAR * math.sqrt(budget / (spent + evolution_passes(generations))), rounds.passes
-        rounds.evolved(pairs.nearest(reach, among=~blind), generations)
+        near = pairs.nearest(reach, among=~blind)
+        # The last few pairs get several populations side by side, since a small batch costs what a larger one does.
+        copies = min(4, max(1, 8 // max(1, len(near)))) if generations == _MOST_GENERATIONS else 1
+        rounds.evolved(near.repeat(copies), generations)
         rounds.gradient_free(pairs.nearest(10 * reach, among=blind), _QUERIES, rounds.corner)
         if rounds.passes == before:
             break
-        spent, generations = spent + evolution_passes(generations), min(2 * generations, _MOST_GENERATIONS)
+        spent, generations = spent + copies * evolution_passes(generations), min(2 * generations, _MOST_GENERATIONS)
     return rounds.found()

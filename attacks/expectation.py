@@ -21,9 +21,17 @@ _WEIGHTS: list[Weight] = [lambda margin: torch.sigmoid(-margin), lambda margin: 
 PASSES = 1520  # the most on one example, at effort 1
 
 
-def expectation_attack(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, effort: int = 1) -> Tensor:
-    """The point for each example that fooled the most draws. `effort` multiplies the draws."""
-    return searcher.in_batches(partial(_attack, searcher, threat, effort), x, y)[0]
+def expectation_attack(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, effort: int = 1) -> tuple[Tensor, int]:
+    """The point for each example that fooled the most draws, and the passes spent. `effort` multiplies the draws."""
+    passes = 0
+
+    def counted(x: Tensor) -> Tensor:
+        nonlocal passes
+        passes += len(x) * (2 if x.requires_grad else 1)
+        return searcher.network(x)
+
+    (points,) = searcher.in_batches(partial(_attack, searcher.on(counted), threat, effort), x, y)
+    return points, passes
 
 
 def _attack(searcher: Searcher, threat: Threat, effort: int, x: Tensor, y: Tensor) -> Tensors:

@@ -182,9 +182,10 @@ class Deep(Fast):
 
 def _by_expectation(target: Target, batch: Batch, effort: int) -> Attempt:
     view = target.views[0]
-    points = expectation_attack(on_logits(target.viewed(view, None), batch.x), target.threat, batch.x, batch.y, effort)
+    searcher = on_logits(target.viewed(view, None), batch.x)
+    points, passes = expectation_attack(searcher, target.threat, batch.x, batch.y, effort)
     needed = ["gradients averaged over the model's random draws", *([str(view)] if view != View() else [])]
-    return Attempt(points, {"needed": needed, "passes": expectation.PASSES * effort * len(points)})
+    return Attempt(points, {"needed": needed, "passes": passes})
 
 
 class AutoAttack(Attack):
