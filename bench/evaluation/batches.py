@@ -31,8 +31,8 @@ def explaining_memory() -> Iterator[None]:
             raise
         model = f"{error} " if isinstance(error, BenchError) else ""
         raise RunError(
-            f"{model}The device runs out of memory, and a smaller batch does not help. Free some, or pass --device cpu; "
-            "finished batches are kept."
+            f"{model}The device runs out of memory, and a smaller batch does not help. Free some, or pass "
+            "--device cpu; finished batches are kept."
         ) from error
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from bench.attacks.precision import full_precision
 from bench.attacks.threat import Threat
 from bench.data.split import ArraySplit
 from bench.evaluation.attacks import Attack, Batch, Pgd, built_in
@@ -25,7 +26,7 @@ _THREAT = Threat(L2.name, L2.eps, L2.step, 20)
 _TEST_SET = 10_000
 _PGD_EXAMPLES = {"cpu": 32, "cuda": 2048}
 _PEER_BATCH = 256
-_AUTOATTACK_EXAMPLES = {"cpu": 100, "cuda": 1000}
+_AUTOATTACK_EXAMPLES = {"cpu": 100, "cuda": 300}
 _SECONDS = {"pgd20": {"cpu": 60, "cuda": 8}, "autoattack": {"cpu": 200, "cuda": 60}}
 
 
@@ -88,7 +89,8 @@ class AttackBench:
             lambda: kept.update(peer=peers.autoattack(model, _THREAT, x, y)),
             lambda: peers.pgd(model, replace(_THREAT, steps=1))(x, y),
         )
-        times = interleaved(contenders, self.device, _SECONDS["autoattack"][self._kind])
+        with full_precision(self.device):  # as our AutoAttack is, where the peer would take a GPU's TF32
+            times = interleaved(contenders, self.device, _SECONDS["autoattack"][self._kind])
         for key in keys:
             self.survivors[key] = {
                 "attacked": len(y),
