@@ -83,8 +83,8 @@ def check_advantage(view: str, advantage: float) -> Flags:
     if advantage < _SUSPECT_ADVANTAGE:
         return {}
     return {
-        "misleading_gradients": f"An attack gets clearly further with {view} than with the model's own gradients: "
-        "a sign of masked gradients, which PGD and AutoAttack do not allow for."
+        "misleading_gradients": "The model has masked gradients, which mislead PGD and AutoAttack: an attack gets "
+        f"clearly further with {view}."
     }
 
 

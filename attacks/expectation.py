@@ -1,4 +1,4 @@
-"""The fast attack on a random model: make a wrong answer likely, with gradients averaged over draws (EOT)."""
+"""Attacks on a random model: make a wrong answer likely, with gradients averaged over draws (EOT)."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .threat import Threat
 
 Weight = Callable[[Tensor], Tensor]  # of a draw, by its margin in units of the margins' spread
 _RIVALS = 3
-_SCORING_DRAWS = 24
+_PGD_DRAWS, _SCORING_DRAWS = 8, 24
 # A draw counts less once it is fooled; and then also when it is hopeless.
 _WEIGHTS: list[Weight] = [lambda margin: torch.sigmoid(-margin), lambda margin: 1 / (1 + margin.square())]
 PASSES = 1520  # the most on one example, at effort 1
@@ -32,6 +32,19 @@ def expectation_attack(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor,
 
     (points,) = searcher.in_batches(partial(_attack, searcher.on(counted), threat, effort), x, y)
     return points, passes
+
+
+def averaged_pgd(searcher: Searcher, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
+    """PGD's last iterate, since the worst would only be the unluckiest draw."""
+
+    def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
+        point, signal = threat.project(x + start, x), partial(signals.cross_entropy, y=y)
+        for _ in range(threat.steps):
+            gradient = torch.stack([searcher.gradient(point, signal)[1] for _ in range(_PGD_DRAWS)]).nansum(0)
+            point = threat.project(point + threat.step * threat.direction(gradient), x)
+        return (point,)
+
+    return searcher.in_batches(search, x, threat.start(x, generator), y)[0]
 
 
 def _attack(searcher: Searcher, threat: Threat, effort: int, x: Tensor, y: Tensor) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bench.attacks import autoattack, checks, expectation, pgd, signals
+from bench.attacks import autoattack, checks, expectation, pgd
 from bench.attacks.deep import deep_attack
 from bench.attacks.expectation import expectation_attack
 from bench.attacks.fast import fast_attack
@@ -119,9 +119,8 @@ class Pgd(Attack):
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         searcher, threat, x, y = self.searcher(target), self.threat, batch.x, batch.y
-        if target.random:  # the worst iterate would only be the unluckiest draw
-            start = threat.start(x, batch.generator())
-            return Attempt(pgd.last_iterate(searcher, threat, x, start, signals.cross_entropy, y))
+        if target.random:
+            return Attempt(expectation.averaged_pgd(searcher, threat, x, y, batch.generator()))
         return Attempt(pgd.until_broken(searcher, target.judge, threat, x, y, batch.generator()))
 
 

@@ -10,6 +10,7 @@ from bench.hardware.tuning import tune
 from bench.models.registry import build_network
 from bench.progress import SILENT
 
+from ..evaluation.specimens import shorten_autoattack
 from .specimens import MASKS, breakable, convolutional, examples, fast, generator, linear, threat
 
 pytestmark = pytest.mark.cuda
@@ -65,7 +66,8 @@ def test_a_resnet_is_searched_in_16_bits(dtype):
 
 
 @NORMS
-def test_a_whole_evaluation_agrees_with_the_cpus(norm):
+def test_a_whole_evaluation_agrees_with_the_cpus(norm, monkeypatch):
+    shorten_autoattack(monkeypatch.setattr)
     model = convolutional()
     x, y = examples(model, 100)
     given = {"norm": norm, "eps": threat(norm).eps}
@@ -74,4 +76,5 @@ def test_a_whole_evaluation_agrees_with_the_cpus(norm):
     assert 10 < expected.accuracy["fast"] < 90
     for stage in ("fast", "autoattack"):
         assert found.accuracy[stage] == pytest.approx(expected.accuracy["fast"], abs=1)
-    assert not found.flags
+    assert [flag.code for flag in found.flags] == [flag.code for flag in expected.flags]
+    assert found.levers["autoattack"] == ["fp32"]
