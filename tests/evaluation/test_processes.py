@@ -89,6 +89,6 @@ def test_torchrun_counts_each_example_once(files, tmp_path):
     assert result["outcomes"]["fast"] == result["outcomes"]["best_known"] == files.robust[:39]
     assert result["outcomes"]["autoattack"] == files.robust[:2]
     assert [stored.to_dict() for stored in read_results([tmp_path])] == [result]
-    assert done.stderr.count("Best known") == 1
+    assert done.stderr.count("\nBest known") == 1
     x_adv = torch.from_numpy(np.load("breaks.npz")["x_adv"])
     assert verdicts(files.model(x_adv).argmax(1) == files.y[:39]) == files.robust[:39]

@@ -2,6 +2,7 @@ import json
 
 import torch
 
+from bench.attacks import autoattack
 from bench.checkup import steps as checkup
 from bench.cli.main import main
 from bench.hardware import tuning
@@ -31,7 +32,7 @@ def test_a_shrunken_run_reports_every_ratio_and_the_survivors(monkeypatch, capsy
     monkeypatch.setitem(attacks._AUTOATTACK_EXAMPLES, "cpu", 12)
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(specimens, "_UPDATES", 30)
-    monkeypatch.setattr(attacks.autoattack, "stages", lambda classes: ("apgd-ce",))
+    monkeypatch.setattr(autoattack, "stages", lambda *_: ("apgd-ce",))
     monkeypatch.setattr(peers, "autoattack", lambda model, threat, x, y: torch.zeros(len(y), dtype=torch.bool))
     assert main(["speed", "--device", "cpu", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

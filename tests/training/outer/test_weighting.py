@@ -56,7 +56,7 @@ def test_diagnostics_equal_statistics_of_the_examples_gradients(outer):
     norms = np.linalg.norm(rows, axis=1)
     alpha = float(np.quantile(norms, 0.7))
     weights = np.minimum(alpha / norms, 1) if outer == "engm" else np.ones(20)
-    tally = Tally(1, 0, alpha, ALONE)
+    tally = Tally(1, 0, alpha, ALONE, [])
     tally.add(take_step(stepper_for(model, method="natural", outer=outer, alpha=alpha, diagnostics=True), 0, 20))
     expected = dict(zip(["norm_p10", "norm_median", "norm_p90"], np.quantile(norms, [0.1, 0.5, 0.9]), strict=True))
     expected |= {"loss": losses.mean().item(), "clipped_share": 0.3, "mean_weight": weights.mean()}
