@@ -96,7 +96,7 @@ def test_full_precision_sets_the_older_switches_and_the_newer_and_puts_them_back
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.rows, self.head = nn.LSTM(8, 16, batch_first=True), nn.Linear(16, 10)
+        self.rows, self.head = nn.RNN(8, 16, batch_first=True), nn.Linear(16, 10)
 
     def forward(self, x):
         return self.head(self.rows(x[:, 0])[0][:, -1])
@@ -217,7 +217,15 @@ def test_so_does_a_users_network(notes):
     for update in range(8):
         take_step(stepper, update)
         counts.append(Counting.calls)
-    assert all(now > then for then, now in itertools.pairwise(counts)) and "--capture" in notes.text
+    assert all(now > then for then, now in itertools.pairwise(counts))
+
+    class Doubling(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    for capture in (False, True):
+        stepper = stepper_for(nn.Sequential(Doubling(), network()).cuda(), progress=notes, capture=capture)
+        assert stepper.replays == capture and notes.text.count("--capture") == 1
 
 
 @cuda
