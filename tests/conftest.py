@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,10 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks through torch and timm
 
 
 def pytest_runtest_setup(item):
@@ -29,6 +34,18 @@ class Notes(Progress):
 @pytest.fixture
 def notes():
     return Notes()
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes longer than small runs do."""
+    for plot in (
+        "training.loop.plot_history",
+        "training.loop.plot_simplified",
+        "evaluation.checkpoints.plot_examples",
+        "figures.save_plot",
+    ):
+        monkeypatch.setattr(f"bench.{plot}", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ class L4(norms.Norm):
         return steepest / norms.nonzero(self.size(steepest))
 
 
-def test_a_new_norm_trains_attacks_and_ranks(tmp_path, monkeypatch):
+def test_a_new_norm_trains_attacks_and_ranks(tmp_path, monkeypatch, no_plots):
     with pytest.raises(bench.UsageError, match="--norm cannot be 'l4'"):
         bench.train(tmp_path, norm="l4")
     monkeypatch.setitem(norms.NORMS, "l4", L4())

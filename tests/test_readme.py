@@ -1,12 +1,12 @@
 import re
 import shlex
-import shutil
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from bench.cli.main import main
+from bench.models.registry import build_network
 
 ROOT = Path(__file__).parents[1]
 # Appended to keep the test short and offline; a later flag wins.
@@ -18,14 +18,14 @@ SHORTER = {
 }
 
 
-def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys):
+def test_the_readmes_commands_run(tmp_path, monkeypatch, capsys, no_plots):
     page = (ROOT / "README.md").read_text(encoding="utf-8")
     lines = re.findall(r"^ *bench ([^#\n]+)", page, re.MULTILINE)
     commands = dict.fromkeys(line.replace("$seed", seed) for line in lines for seed in "01")
     assert {command.split()[0] for command in commands} >= {"train", "eval", "compare", "sweep", "leaderboard"}
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
-    shutil.copy(files("pyautoattack") / "examples/model_test.pt", "model.pt")
+    torch.save(build_network("small-cnn", (3, 32, 32), 10).state_dict(), "model.pt")
     np.savez("noise.npz", x_test=np.random.default_rng(0).random((2, 3, 32, 32)), y_test=[0, 9])
     for command in commands:
         flags = next((flags for start, flags in SHORTER.items() if command.startswith(start)), "")

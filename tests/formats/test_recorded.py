@@ -31,7 +31,7 @@ def observed(name, folder):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_seeded_run_and_its_evaluation_give_what_was_recorded(name, tmp_path):
+def test_a_seeded_run_and_its_evaluation_give_what_was_recorded(name, tmp_path, no_plots):
     # Processors round differently, which a sign step magnifies; on the one that recorded them, the bits are equal.
     found, recorded = observed(name, tmp_path), json.loads(RECORDED.read_bytes())[name]
     assert found["lr"] == pytest.approx(recorded["lr"])

@@ -16,6 +16,7 @@ import bench
 from bench.attacks.threat import Threat
 from bench.cli.main import main
 from bench.runs import Run
+from tests.sweep.helpers import run_in_this_process
 
 from . import oracles
 from .helpers import QUICK, QUICK_FLAGS, batch, interrupt, network, stepper_for, take_step, weights
@@ -56,7 +57,8 @@ def test_the_manuals_loss_runs_under_engm_and_awp():
     torch.testing.assert_close(seen.norms, oracles.example_norms(twin, pairing(twin, x, x_adv, y)), rtol=1e-4, atol=0)
 
 
-def test_the_manuals_sweep_ends_with_verdicts_and_a_run_that_loads():
+def test_the_manuals_sweep_ends_with_verdicts_and_a_run_that_loads(monkeypatch):
+    run_in_this_process(monkeypatch)
     sweep = re.search("```toml\n(.*?)```", PAGE, re.DOTALL)[1]
     shorter = sweep.replace("epochs = 12", "epochs = 1\narch = 'fc-a'\nsteps = 1").replace('"fast"', '"pgd"')
     Path("mine.toml").write_text(shorter.replace("[0, 1, 2]", "[0, 1]"))

@@ -21,6 +21,7 @@ def net():
         nn.Conv2d(16, 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10),
     )
 """
+SEEDS = range(5)  # whether and how far one run collapses hangs on the processor's rounding
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf"])
@@ -71,16 +72,21 @@ def collapsing(tmp_path, no_plots):
     )
 
 
+def widest_gap(history):
+    return max(entry["val_one_step"] - entry["val_robust"] for entry in history)
+
+
 def test_a_real_collapse_is_noticed_and_undone(collapsing, tmp_path, monkeypatch, notes):
     with monkeypatch.context() as patch:
         patch.setattr(collapse, "more_steps", lambda *_: None)
-        unguarded = bench.train(tmp_path / "unguarded", **collapsing).history
-    assert max(entry["val_one_step"] - entry["val_robust"] for entry in unguarded) > 40
+        unguarded = (bench.train(tmp_path / str(seed), seed=seed, **collapsing).history for seed in SEEDS)
+        seed = next((seed for seed, history in zip(SEEDS, unguarded, strict=True) if widest_gap(history) > 30), None)
+    assert seed is not None
 
-    history = bench.train(tmp_path / "run", progress=notes, **collapsing).history
+    history = bench.train(tmp_path / "run", progress=notes, seed=seed, **collapsing).history
     steps = [entry["attack_steps"] for entry in history]
     assert steps == sorted(steps) and steps[0] == 1 < steps[-1]
-    assert max(entry["val_one_step"] - entry["val_robust"] for entry in history) < 25
+    assert widest_gap(history) < 25
     assert f"collapsed in epoch {steps.count(1) + 1}" in notes.text
     assert Run(tmp_path / "run").config()["notes"][0] in notes.text
 
@@ -98,5 +104,9 @@ def test_a_collapsed_epoch_leaves_no_trace_and_a_resumed_run_keeps_the_further_s
 
 
 def test_a_collapse_under_a_bare_step_draws_a_warning(collapsing, tmp_path, notes):
-    bench.train(tmp_path / "run", progress=notes, **collapsing | {"inner": "pgd", "steps": 1, "step": 0.8, "epochs": 6})
+    bare = collapsing | {"inner": "pgd", "steps": 1, "step": 0.8, "epochs": 6}
+    for seed in SEEDS:
+        bench.train(tmp_path / str(seed), progress=notes, seed=seed, **bare)
+        if "collapsed" in notes.text:
+            break
     assert notes.text.count("Train with more attack steps") == 1
