@@ -1,4 +1,4 @@
-"""How much Friendly Training and AWP really do, so that a run in which one does nothing can say so."""
+"""How much Friendly Training, AWP and ENGM really do, so that a run in which one does nothing can say so."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from bench.runs import History
 from bench.training.methods import method_row
 from bench.training.settings import TrainSettings
 
-_LEAST_SHARE_OF_RADIUS, _LEAST_SHARE_OF_LOSS = 0.01, 0.001
+_LEAST_SHARE_OF_RADIUS, _LEAST_SHARE_OF_LOSS, _LEAST_SHARE_CLIPPED = 0.01, 0.001, 0.01
 
 
 class Effects:
@@ -34,7 +34,8 @@ class Effects:
 
 def idle_parts(settings: TrainSettings, history: History) -> list[str]:
     """A sentence for each that had no measurable effect in a finished run."""
-    moved, rise = (max(entry.get(key, 0) for entry in history) for key in ("simplified_by", "awp_rise"))
+    keys = ("simplified_by", "awp_rise", "clipped_share")
+    moved, rise, clipped = (max(entry.get(key, 0) for entry in history) for key in keys)
     radius, curriculum = settings.eps or NORMS[settings.norm].eps, method_row(settings.method).curriculum
     sentences = []
     if curriculum != "none" and moved < _LEAST_SHARE_OF_RADIUS * radius:
@@ -45,5 +46,9 @@ def idle_parts(settings: TrainSettings, history: History) -> list[str]:
     if settings.awp_gamma and rise < _LEAST_SHARE_OF_LOSS:
         sentences.append(
             f"AWP had no measurable effect: it raised the loss by {rise:.2%}. Raise --awp-gamma, or lower --awp-warmup."
+        )
+    if settings.outer in ("engm", "engm-fast") and clipped < _LEAST_SHARE_CLIPPED:
+        sentences.append(
+            f"ENGM had no measurable effect: it clipped at most {clipped:.2%} of an epoch's examples. Lower --alpha."
         )
     return sentences

@@ -16,9 +16,11 @@ from .helpers import QUICK, batch, network, stepper_for, take_step
         ({"method": "awp", "awp_warmup": 2}, "AWP"),
         ({"method": "awp", "awp_gamma": 1e-6}, "AWP"),
         ({"method": "awp"}, None),
+        ({"outer": "engm", "alpha": 1e4}, "ENGM"),
+        ({"outer": "engm", "alpha": 1}, None),
     ],
 )
-def test_a_run_in_which_ft_or_awp_does_nothing_says_so(tmp_path, notes, no_plots, given, idle):
+def test_a_run_in_which_ft_awp_or_engm_does_nothing_says_so(tmp_path, notes, no_plots, given, idle):
     bench.train(tmp_path, progress=notes, **QUICK | given)
     assert [note.split()[0] for note in Run(tmp_path).config().get("notes", [])] == ([idle] if idle else [])
     assert ("no measurable effect" in notes.text) == bool(idle)
