@@ -27,4 +27,5 @@ lint: install
 	$(BIN)/mypy
 
 leaderboard: install
-	$(BIN)/bench leaderboard leaderboards/results --out leaderboards/results
+	$(BIN)/bench leaderboard leaderboards/cifar10-tuned --out leaderboards/cifar10-tuned/leaderboard $(FLAGS)
+	$(BIN)/bench leaderboard leaderboards/results --out leaderboards/results $(FLAGS)
