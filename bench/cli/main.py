@@ -64,6 +64,8 @@ def _run(words: list[str]) -> int:
 @outliving_closed_pipes()
 def main(argv: Sequence[str] | None = None) -> int:
     warnings.filterwarnings("ignore", message=r".*torch\.jit\.", category=FutureWarning)  # timm's, not the user's
+    # Under torchrun, for a one-channel kernel, whose two layouts are the same bytes.
+    warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))

@@ -45,7 +45,7 @@ def _show(status: Status, console: Console) -> None:
         state = f"{cell.state}\n{cell.task:.20}" if cell.task else cell.state
         table.add_row(cell.name, state, f"{cell.epoch}/{cell.epochs}", *percents, left)
     console.print(table)
-    console.print("Val.: PGD-10 accuracy, latest or in the end best. Test: best known. In percent.", style="dim")
+    console.print("In percent. Val.: PGD-10 (clean at ε = 0), latest or best. Test: best known.", style="dim")
     for cell in status.cells:
         if cell.error:
             console.print(f"{cell.name} {cell.state}: {cell.error}", style="red", soft_wrap=True)

@@ -40,14 +40,14 @@ def idle_parts(settings: TrainSettings, history: History) -> list[str]:
     sentences = []
     if curriculum != "none" and moved < _LEAST_SHARE_OF_RADIUS * radius:
         sentences.append(
-            f"Friendly Training had no measurable effect: it moved an input by {moved:.2g} on average, beside a radius "
-            f"of {radius:.2g}. Raise --{curriculum}-rate or --ft-ratio."
+            f"Friendly Training had no measurable effect: it moved an input by {moved:.2g} on average, beside "
+            f"{'a' if settings.eps else 'the usual'} radius of {radius:.2g}. Raise --{curriculum}-rate or --ft-ratio."
         )
     if settings.awp_gamma and rise < _LEAST_SHARE_OF_LOSS:
         sentences.append(
             f"AWP had no measurable effect: it raised the loss by {rise:.2%}. Raise --awp-gamma, or lower --awp-warmup."
         )
-    if settings.outer in ("engm", "engm-fast") and clipped < _LEAST_SHARE_CLIPPED:
+    if settings.alpha and settings.outer != "msgd" and clipped < _LEAST_SHARE_CLIPPED:
         sentences.append(
             f"ENGM had no measurable effect: it clipped at most {clipped:.2%} of an epoch's examples. Lower --alpha."
         )

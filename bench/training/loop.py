@@ -151,7 +151,7 @@ class _Training:
                 self.cluster.by_leader(write_files)
                 if log and self.cluster.leads:
                     log(history[-1])
-                self.progress.note(_epoch_line(history[-1], settings.epochs))
+                self.progress.note(_epoch_line(history[-1], settings))
                 if time.monotonic() - plotted > _SECONDS_BETWEEN_PLOTS:
                     self._plot(history)
                     plotted = time.monotonic()
@@ -232,11 +232,13 @@ class _Training:
 
     def _plot(self, history: History) -> None:
         title = f"{self.run.folder.resolve().name}: {', '.join([*self.settings.words(), self.settings.norm])}"
-        self.cluster.by_leader(partial(plot_history, self.run.folder, title, history, best_epoch(history)))
+        attacked = bool(self.settings.eps)
+        self.cluster.by_leader(partial(plot_history, self.run.folder, title, history, best_epoch(history), attacked))
 
 
-def _epoch_line(entry: dict[str, float], epochs: int) -> str:
+def _epoch_line(entry: dict[str, float], settings: TrainSettings) -> str:
+    robust = f"  PGD-10 {entry['val_robust']:.1f}%" if settings.eps else ""
     return (
-        f"epoch {entry['epoch']}/{epochs}  loss {entry['loss']:.3f}  validation: clean {entry['val_clean']:.1f}%  "
-        f"PGD-10 {entry['val_robust']:.1f}%  ({entry['seconds']:.1f} s)"
+        f"epoch {entry['epoch']}/{settings.epochs}  loss {entry['loss']:.3f}  "
+        f"validation: clean {entry['val_clean']:.1f}%{robust}  ({entry['seconds']:.1f} s)"
     )

@@ -10,7 +10,7 @@ from bench.figures import CLEAN, OTHER, ROBUST, image_sheet, panels, save_figure
 from bench.runs import History
 
 
-def plot_history(folder: Path, title: str, history: History, best_epoch: int | None) -> None:
+def plot_history(folder: Path, title: str, history: History, best_epoch: int | None, attacked: bool) -> None:
     epochs = [entry["epoch"] for entry in history]
 
     def line(panel: Any, key: str, colour: str, label: str = "", style: str = "-") -> None:
@@ -21,7 +21,7 @@ def plot_history(folder: Path, title: str, history: History, best_epoch: int | N
             panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
     figure, ((accuracy, loss, rate),) = panels(1, 3, 4, 3.4)
-    for name, colour, label in [("clean", CLEAN, "clean"), ("robust", ROBUST, "PGD-10")]:
+    for name, colour, label in [("clean", CLEAN, "clean"), *([("robust", ROBUST, "PGD-10")] if attacked else [])]:
         line(accuracy, f"val_{name}", colour, label)
         line(accuracy, f"live_val_{name}", colour, f"{label}, not averaged", ":")
     if best_epoch:

@@ -61,7 +61,7 @@ def board_plots(board: Board) -> list[Plot]:
             "training",
             "lines",
             ("Training curves", "Epoch", "Robust validation accuracy (%)", "On held-out training images."),
-            {row: history_curve(row, "val_robust", 1) for row in board.rows},
+            {row: history_curve(row, "val_robust", 1) for row in board.rows if _validated_as_tested(row, board)},
         ),
         plot(
             "radius",
@@ -85,9 +85,14 @@ def board_plots(board: Board) -> list[Plot]:
 
 
 def history_curve(row: Row, key: str, digits: int) -> Points:
-    seeds = ([(e.get("epoch", math.nan), e[key]) for e in run.history if key in e] for run in row.runs)
+    runs = [run for run in row.runs if key != "val_robust" or run.settings.get("eps")]  # else it is the clean figure
+    seeds = ([(e.get("epoch", math.nan), e[key]) for e in run.history if key in e] for run in runs)
     scale = 10**digits  # round(y, digits) is several times slower
     return [(x, round(y * scale) / scale) for x, y in mean_curve(seeds)]
+
+
+def _validated_as_tested(row: Row, board: Board) -> bool:
+    return all((run.settings.get("norm"), run.settings.get("eps")) == (board.norm, board.eps) for run in row.runs)
 
 
 def _point(*values: float) -> Points:

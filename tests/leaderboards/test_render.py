@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from bench.leaderboards.boards import make_boards
 from bench.leaderboards.render import render_files
+from bench.leaderboards.render.plots import board_plots, history_curve
 
 from .synthetic import SOFTMAX, profiled, result, searched, sweep, training
 
@@ -220,3 +221,13 @@ def test_the_latex_compiles_and_fits_the_page(tmp_path):
 def test_every_document_says_what_an_open_comparison_rules_out(name):
     text = rendered(result("a", fast="1" * 60 + "0" * 40), result("b", fast="0" * 8 + "1" * 58 + "0" * 34))[name]
     assert re.search(r"not distinguishable.*a gain over [\d.]+ or a loss over.*\d examples", text, re.DOTALL)
+
+
+def test_training_curves_show_only_accuracy_under_the_boards_threat():
+    history = [{"epoch": epoch, "val_clean": 80.0, "val_robust": 50.0} for epoch in (1, 2)]
+    recipes = {"at": {}, "ft": {"eps": 0.0}, "mart": {"eps": 0.1}, "trades": {"norm": "linf"}}
+    (board,) = make_boards([result(name, training(history, method=name, **own)) for name, own in recipes.items()])
+    (plot,) = [plot for plot in board_plots(board) if plot.title == "Training curves"]
+    assert [series.name.split()[0] for series in plot.series] == ["AT"]
+    without_own_curve = [row for row in board.rows if not history_curve(row, "val_robust", 1)]
+    assert [row.name.split()[0] for row in without_own_curve] == ["FT"]

@@ -18,6 +18,7 @@ from .helpers import QUICK, batch, network, stepper_for, take_step
         ({"method": "awp"}, None),
         ({"outer": "engm", "alpha": 1e4}, "ENGM"),
         ({"outer": "engm", "alpha": 1}, None),
+        ({"diagnostics": True, "alpha": 1e4}, None),
     ],
 )
 def test_a_run_in_which_ft_awp_or_engm_does_nothing_says_so(tmp_path, notes, no_plots, given, idle):

@@ -43,6 +43,12 @@ def test_the_command_fills_the_run_folder(tmp_path, capsys):
     assert all(Image.open(tmp_path / name).width > 1000 for name in ("curves.png", "gradients.png"))
 
 
+@pytest.mark.parametrize("eps", ["0", "0.1"])
+def test_no_robust_accuracy_is_printed_without_an_attack(tmp_path, capsys, no_plots, eps):
+    assert main(["train", *QUICK_FLAGS, "--epochs", "1", "--eps", eps, "--out", str(tmp_path)]) == 0
+    assert ["PGD-10" in text for text in capsys.readouterr()] == [eps != "0"] * 2
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_learns_digits(tmp_path, no_plots, method):
     """A sixth of the twelve epochs that each is promised to need at most."""
