@@ -22,8 +22,10 @@ from bench.norms import unit
 from bench.progress import Progress
 from bench.wording import cause
 
-# Compiling takes about half a minute and saves a fifth or more, so it pays from a few minutes of work.
+# Compiling takes about half a minute and saves a share of each pass, so only a long job repays it.
 _FLOPS_THAT_REPAY_COMPILING = {"cpu": 1.5e13, "cuda": 2e16}
+# In fp32 on a CPU, a smaller network's passes get slower.
+_FEWEST_FLOPS_TO_COMPILE_IN_FP32 = 5e7
 # On a CPU, a batch's activations should stay in the cache; on a GPU, fill it.
 _FLOPS_PER_BATCH = {"cpu": 3.6e10, "cuda": 6e11}
 _VALUES_PER_BATCH = {"cpu": 2**19, "cuda": 2**23}
@@ -107,7 +109,8 @@ def tune(
     copy = _faithful_copy(model, x[:8], dtype if flops >= _FLOPS_THAT_REPAY_HALF[kind] else torch.float32, progress)
     if copy is None:
         return untuned(model, rows)
-    compiled = x.device.type != "mps" and passes * flops >= _FLOPS_THAT_REPAY_COMPILING[kind]
+    too_small = kind == "cpu" and copy.dtype == torch.float32 and flops < _FEWEST_FLOPS_TO_COMPILE_IN_FP32
+    compiled = x.device.type != "mps" and not too_small and passes * flops >= _FLOPS_THAT_REPAY_COMPILING[kind]
     graphs = x.is_cuda and (capture or safe_to_capture(model))
     if x.is_cuda and not graphs:
         progress.note("This network runs without CUDA graphs. Pass --capture if its Python does the same every call.")

@@ -49,7 +49,7 @@ def test_only_torchs_layers_and_ours_are_captured_unasked():
 
 
 @pytest.mark.parametrize("wrong", ["the network", "the step", "an error"])
-def test_what_compiles_wrongly_is_dropped(monkeypatch, notes, wrong):
+def test_what_compiles_wrongly_is_dropped(monkeypatch, notes, compiling_any_size, wrong):
     def miscompiled(function, **_):
         if wrong == "an error":
             return lambda *_: 1 / 0

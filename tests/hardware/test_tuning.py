@@ -7,6 +7,7 @@ from torch import nn
 from bench import evaluate
 from bench.attacks import pgd, signals
 from bench.hardware import tuning
+from bench.models.registry import build_network
 from bench.progress import SILENT
 
 from ..attacks.specimens import convolutional, examples, threat
@@ -27,7 +28,7 @@ def test_tuned_and_plain_evaluations_agree(norm):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_a_long_job_is_compiled_and_finds_the_same_points():
+def test_a_long_job_is_compiled_and_finds_the_same_points(compiling_any_size):
     model = convolutional()
     x, y = examples(model, 20)
     searcher = tuning.tune(model, x, 1e15, torch.float32, SILENT, most_rows=16).searcher
@@ -35,7 +36,14 @@ def test_a_long_job_is_compiled_and_finds_the_same_points():
     torch.testing.assert_close(attack(searcher, x, y), attack(tuning.untuned(model, 16).searcher, x, y))
 
 
-def test_without_a_compiler_it_runs_uncompiled_and_says_so(notes):
+@pytest.mark.parametrize(("arch", "compiled"), [("small-cnn", False), ("wrn-16-2", True)])
+def test_in_fp32_only_a_large_network_is_compiled(monkeypatch, arch, compiled):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    model, x = build_network(arch, (3, 32, 32), 10).eval(), torch.rand(8, 3, 32, 32)
+    assert tuning.tune(model, x, 1e15, torch.float32, SILENT, most_rows=8).searcher.compiled == compiled
+
+
+def test_without_a_compiler_it_runs_uncompiled_and_says_so(notes, compiling_any_size):
     model = convolutional()
     x, y = examples(model, 7)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
