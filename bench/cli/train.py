@@ -4,7 +4,6 @@ import shlex
 from argparse import ArgumentParser, Namespace
 
 from bench.cli.flags import add_settings, given_settings
-from bench.runs import Run
 from bench.training.settings import TrainSettings
 
 
@@ -23,7 +22,7 @@ def run(args: Namespace) -> int:
     with reporting() as progress:
         trained = train(args.out, progress=progress, config=args.config, preset=args.preset, **given)
     best = trained.history[trained.best_epoch - 1]
-    robust = f" and {best['val_robust']:.1f}% PGD-10" if Run(trained.folder).config()["settings"]["eps"] else ""
+    robust = f" and {best['val_robust']:.1f}% PGD-10" if trained.attacked else ""
     output_console(args.json).print(
         f"Best epoch: {trained.best_epoch}, with {best['val_clean']:.1f}% clean{robust} "
         f"on the validation images.\nNext: bench eval {shlex.quote(str(trained.folder))}",

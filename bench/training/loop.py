@@ -55,6 +55,7 @@ class Trained:
     folder: Path
     history: History
     best_epoch: int
+    attacked: bool = True  # else the history's `val_robust` is the clean accuracy
 
 
 def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any) -> Trained:
@@ -87,7 +88,7 @@ def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given
                 f"{where}{describe_device(device)} ran out of memory. Free some and run the same command again, "
                 f"or use a --batch-size below {settings.batch_size} in a new --out."
             ) from None
-    return Trained(run.folder, history, best_epoch(history) or len(history))
+    return Trained(run.folder, history, best_epoch(history) or len(history), bool(settings.eps))
 
 
 class _Training:
