@@ -28,4 +28,3 @@ lint: install
 
 leaderboard: install
 	$(BIN)/bench leaderboard leaderboards/cifar10-tuned --out leaderboards/cifar10-tuned/leaderboard $(FLAGS)
-	$(BIN)/bench leaderboard leaderboards/results --out leaderboards/results $(FLAGS)

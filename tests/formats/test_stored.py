@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import bench
+from bench.cli.main import main
 
 STORED = Path(__file__).parent / "1"
 SETTINGS = {"arch": "fc-a", "method": "trades", "outer": "engm", "epochs": 3, "train_size": 400, "device": "cpu"}
@@ -21,7 +22,18 @@ def test_a_result_opens_whole_and_ranks(stored):
     (path,) = stored.glob("finished/results/*.result.json")
     content = json.loads(path.read_bytes())
     assert content.items() <= bench.Result.from_dict(content).to_dict().items()
-    assert len(bench.leaderboard([stored]).to_dict()["boards"]) == 1
+    assert len(bench.leaderboard([stored / "finished"]).to_dict()["boards"]) == 1
+
+
+def test_a_board_of_cifar_results_opens_whole_and_renders(stored, tmp_path):
+    contents = [json.loads(path.read_bytes()) for path in stored.glob("board/*.result.json")]
+    assert len(contents) == 20
+    for content in contents:
+        assert content.items() <= bench.Result.from_dict(content).to_dict().items()
+    assert [len(board["rows"]) for board in bench.leaderboard([stored / "board"]).to_dict()["boards"]] == [10, 10]
+    assert main(["leaderboard", str(stored / "board"), "--out", str(tmp_path / "tables")]) == 0
+    table = (tmp_path / "tables/leaderboard.md").read_text(encoding="utf-8")
+    assert all(f"{content['accuracy']['fast']:.2f}" in table for content in contents)
 
 
 def test_a_finished_run_evaluates_as_it_did(stored):

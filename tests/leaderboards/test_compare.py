@@ -13,7 +13,7 @@ from bench.cli.main import main
 
 from .synthetic import SOFTMAX, ones, result, save, training
 
-OURS = Path(__file__).parents[2] / "leaderboards/results"
+ONE_SEED = Path(__file__).parents[1] / "formats/1/board"
 
 
 def recipe(method, *counts, **given):
@@ -28,7 +28,7 @@ def only(*sides, **given):
 
 
 def test_the_command_gives_the_paired_difference_without_heavy_imports():
-    patterns = [str(OURS / f"cifar10-{method}-msgd-linf-*") for method in ("trades", "at")]
+    patterns = [str(ONE_SEED / f"cifar10-{method}-msgd-linf-*") for method in ("trades", "at")]
     words = [sys.executable, "-X", "importtime", "-m", "bench", "compare", *patterns, "--json"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     (found,) = json.loads(done.stdout)["comparisons"]
@@ -129,8 +129,8 @@ def test_what_cannot_be_compared_is_refused(other, message, tmp_path, monkeypatc
     assert message in capsys.readouterr().err
 
 
-def test_our_rows_commands_name_no_stray_folder_or_local_file():
-    for model in (m for b in bench.leaderboard([OURS]).to_dict()["boards"] for r in b["rows"] for m in r["models"]):
+def test_stored_rows_commands_name_no_stray_folder_or_local_file():
+    for model in (m for b in bench.leaderboard([ONE_SEED]).to_dict()["boards"] for r in b["rows"] for m in r["models"]):
         train, (evaluation,) = model["train_command"], model["eval_commands"]
         assert "--data cifar10 " in train and model["needs"] == []
         assert train.split()[-2:] == ["--out", evaluation.split()[2]]
