@@ -52,6 +52,19 @@ def test_the_table_has_the_shape_of_the_papers():
     assert json.loads(files["leaderboard.json"])["boards"][0]["engm_minus_msgd"][0]["robust"]["mean"] == 37.5
 
 
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"levers": ["fp32", "compiled"]}, []),
+        ({"levers": ["bf16", "folded"]}, ["cpu for AT + MSGD; cpu in bf16 for MART + MSGD."]),
+        ({"device": "H100"}, ["H100 for MART + MSGD; cpu for AT + MSGD."]),
+    ],
+)
+def test_train_times_from_unlike_hardware_say_so(change, said):
+    files = rendered(result("a", training()), result("b", replace(training(method="mart"), **change)))
+    assert re.findall("Train times compare only.*: (.*)", files["leaderboard.md"]) == said
+
+
 def test_a_column_never_mixes_samples():
     markdown = rendered(result("a", pgd20="1110", autoattack="1000"), result("b", pgd20="1111", autoattack="11"))[
         "leaderboard.md"
