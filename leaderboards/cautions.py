@@ -1,6 +1,6 @@
 """What a reader must know about how the rows of a table were measured."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from bench.suites import attack_of
 from bench.wording import listing
@@ -22,8 +22,8 @@ def measurement_warnings(rows: Sequence[Row], criterion: Criterion | None) -> It
         )
     for key in weakest_first(key for row in rows for own in row.checkpoints for key in own.protocols):
         ran = [(own.protocols[key], row.name) for row in rows for own in row.checkpoints if key in own.protocols]
-        if len(ways := grouped(dict.fromkeys(ran), lambda pair: pair[0])) > 1:
-            cases = [f"{way} for {listing([name for _, name in own], 4)}" for way, own in sorted(ways.items()) if way]
+        if len(ways := _names_by_way(ran)) > 1:
+            cases = [f"{way} for {listing(names, 4)}" for way, names in ways.items() if way]
             yield f"Figures under {attack_of(key).name} come from different protocols: {'; '.join(cases)}."
     assumed = [
         row.name
@@ -32,3 +32,19 @@ def measurement_warnings(rows: Sequence[Row], criterion: Criterion | None) -> It
     ]
     if assumed:
         yield f"Some seeds of {listing(assumed)} hold no hash of your code. They are pooled as if it had not changed."
+
+
+def hardware_notes(rows: Sequence[Row]) -> Iterator[str]:
+    trained = [
+        (" in ".join([run.device, *(lever for lever in run.levers or [] if "16" in lever)]), row.name)
+        for row in rows
+        for run in row.runs
+    ]
+    if len(ways := _names_by_way(trained)) > 1:
+        cases = [f"{way} for {listing(names)}" for way, names in ways.items()]
+        yield f"Train times compare only on one device and in one precision: {'; '.join(cases)}."
+
+
+def _names_by_way(ran: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    ways = grouped(dict.fromkeys(ran), lambda pair: pair[0])
+    return {way: [name for _, name in own] for way, own in sorted(ways.items())}

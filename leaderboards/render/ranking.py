@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bench.suites import attack_of
-from bench.wording import counted, listing
+from bench.wording import counted
 
 from ..boards import Board, per_board
+from ..cautions import hardware_notes
 from ..labels import SPELLED_OUT
 from ..protocols import AUDITED, BEST_KNOWN, CLEAN, COMBINED, DEPARTURES, REFERENCE, WEAK, weakest_first
 from ..rows import Row
@@ -129,24 +130,13 @@ def _shared_training(rows: Sequence[Row]) -> str:
     return f" Trained with {', '.join(phrases)}." if phrases else ""
 
 
-def _unlike_hardware(rows: Sequence[Row]) -> Iterator[str]:
-    names: dict[str, dict[str, None]] = {}
-    for row in rows:
-        for run in row.runs:
-            way = " in ".join([run.device, *(lever for lever in run.levers or [] if "16" in lever)])
-            names.setdefault(way, {})[row.name] = None
-    if len(names) > 1:
-        cases = [f"{way} for {listing(list(own))}" for way, own in sorted(names.items())]
-        yield f"Train times compare only on one device and in one precision: {'; '.join(cases)}."
-
-
 def _notes(board: Board) -> Iterator[str]:
     for row in board.rows:
         if row.flags:
             yield f"† {row.name} is flagged and not ranked. {' '.join(flag.message for flag in row.flags)}"
     for row in board.rows:
         yield from (f"{row.name}: {note}" for note in dict.fromkeys(n for run in row.runs for n in run.notes or []))
-    yield from _unlike_hardware(board.rows)
+    yield from hardware_notes(board.rows)
     if board.comparisons:
         yield "Overlapping intervals do not mean that two rows are alike: the paired differences decide that."
     if any(AUDITED in row.scores for row in board.rows):
