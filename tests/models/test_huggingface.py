@@ -4,7 +4,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 
 import bench
@@ -14,6 +13,8 @@ from bench.models.heads import with_new_head
 from bench.models.normalization import Normalized
 from bench.models.registry import build_network
 from bench.models.sources import open_model
+
+transformers = pytest.importorskip("transformers")
 
 IMAGE = (3, 32, 32)
 NAMES = {0: "eel", 1: "cat, kitty", 2: "dog"}
