@@ -50,7 +50,8 @@ def _names_by_way(ran: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def fairness_warnings(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> list[str]:
     trained = [row for row in rows if row.runs and not row.repeat]
-    pairs = [(pair.row, pair.control) for pair in comparisons if pair.row.runs and pair.control.runs]
+    met = grouped(comparisons, lambda pair: frozenset([pair.row.id, pair.control.id]))  # in either direction
+    pairs = [(pair.row, pair.control) for pair, *_ in met.values() if pair.row.runs and pair.control.runs]
     return [*_edges(trained), *_budgets(trained), *_confounders(pairs), *_effective_steps(pairs)]
 
 

@@ -220,3 +220,12 @@ def test_a_rows_commands_repeat_it_in_an_empty_folder(tmp_path, monkeypatch):
         0,
     ]
     assert (row("runs")["models"][0]["sha256"], row("runs")["accuracy"]) == (model["sha256"], before["accuracy"])
+
+
+def test_a_pair_that_a_board_shows_both_ways_is_warned_of_once(tmp_path):
+    longer = [
+        result(f"mart-{seed}", training(method="mart", seed=seed, epochs=400), fast=ones(150)) for seed in range(3)
+    ]
+    remember(save(tmp_path, *recipe("at", 100, 104, 99), *longer), Study(planned=[("mart", "at")]))
+    (warning,) = bench.leaderboard([tmp_path]).boards[0].warnings
+    assert warning.endswith("epochs for MART + MSGD (epochs=400) against AT + MSGD (epochs=200).")
