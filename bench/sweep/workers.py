@@ -94,7 +94,7 @@ class _Worker:
 
         if self._pool is None:
             # loky replaces a process whose memory has grown, as any cell's does, and says so.
-            warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
+            warnings.filterwarnings("ignore", message="A worker (stopped|was restarted) while some jobs")
             # Without the second, each worker starts a compiler process for every core.
             environment = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], str(self.threads))
             environment |= {"CUDA_VISIBLE_DEVICES": self.gpu} if self.gpu else {}
