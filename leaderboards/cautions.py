@@ -52,7 +52,7 @@ def fairness_warnings(rows: Sequence[Row], comparisons: Sequence[Comparison]) ->
     trained = [row for row in rows if row.runs and not row.repeat]
     met = grouped(comparisons, lambda pair: frozenset([pair.row.id, pair.control.id]))  # in either direction
     pairs = [(pair.row, pair.control) for pair, *_ in met.values() if pair.row.runs and pair.control.runs]
-    return [*_edges(trained), *_budgets(trained), *_confounders(pairs), *_effective_steps(pairs)]
+    return [*_edges(trained), *_budgets(trained, comparisons), *_confounders(pairs), *_effective_steps(pairs)]
 
 
 def _edges(rows: Sequence[Row]) -> Iterator[str]:
@@ -68,7 +68,7 @@ def _edges(rows: Sequence[Row]) -> Iterator[str]:
         yield f"The search's winner lies on the edge of its range, so better values may lie beyond: {cases}."
 
 
-def _budgets(rows: Sequence[Row]) -> Iterator[str]:
+def _budgets(rows: Sequence[Row], comparisons: Sequence[Comparison]) -> Iterator[str]:
     def budget(row: Row) -> str:
         if not (search := row.search):
             return "no search"
@@ -78,7 +78,9 @@ def _budgets(rows: Sequence[Row]) -> Iterator[str]:
 
     if len(budgets := grouped(rows, budget)) > 1:
         shares = (f"{spent} for {listing([row.name for row in own], 4)}" for spent, own in sorted(budgets.items()))
-        yield f"The tuning budgets differ, which favours the rows that got more: {'; '.join(shares)}."
+        even = {budget(pair.row) == budget(pair.control) for pair in comparisons if pair.planned} == {True}
+        where = ", though not within a planned pair" if even else ""
+        yield f"The tuning budgets differ{where}. That favours the rows that got more: {'; '.join(shares)}."
 
 
 def _confounders(pairs: Sequence[tuple[Row, Row]]) -> Iterator[str]:
@@ -96,7 +98,7 @@ def _confounders(pairs: Sequence[tuple[Row, Row]]) -> Iterator[str]:
             things = joined(sorted(key.replace("data_sha256", "training data") for key in others))
             found.setdefault(things, []).append(f"{row.name} against {control.name}")
     if found:
-        cases = [f"{things} for {listing(list(dict.fromkeys(own)), 2)}" for things, own in sorted(found.items())]
+        cases = [f"{things} for {listing(own, 2)}" for things, own in sorted(found.items())]
         yield f"Rows differ in more than the thing compared, so a gap may have another cause: {'; '.join(cases[:4])}."
 
 

@@ -46,6 +46,10 @@ def setting(key: str, value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def fixed(value: float, digits: int) -> str:
+    return f"{value:z.{digits}f}".replace("-", "−")
+
+
 def signed(points: float) -> str:
     return f"{points:+z.2f}".replace("-", "−")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, COMBINED
 from bench.leaderboards.rows import Row
+from bench.leaderboards.text import fixed
 from bench.records.intervals import Score, Spread
 from bench.suites import attack_of
 from bench.wording import counted
@@ -112,7 +113,7 @@ def figures(
     def field(row: Row, found: Spread) -> Field:
         aside = "" if found.sd is None else f"±{found.sd:.{digits}f}"
         parts = () if found.sd is None else (("sd", found.sd),)
-        made = Field(f"{found.mean:z.{digits}f}", aside, found.mean, found.mean == winner and not row.flags, parts)
+        made = Field(fixed(found.mean, digits), aside, found.mean, found.mean == winner and not row.flags, parts)
         if isinstance(found, Score) and found.seeds < len(row.checkpoints):
             return replace(made, aside=f"{aside} ({counted(found.seeds, 'seed')})".strip())
         return made

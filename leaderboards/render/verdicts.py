@@ -10,7 +10,7 @@ from bench.leaderboards.comparisons import BETTER, EQUIVALENT, TOO_FEW_SEEDS, UN
 from bench.leaderboards.differences import Difference
 from bench.leaderboards.render.table import MISSING, Column, Field, Table, filled, heading, seed_counts
 from bench.leaderboards.rows import Row
-from bench.leaderboards.text import joined, signed
+from bench.leaderboards.text import fixed, joined, signed
 from bench.wording import counted, listing
 
 _TOLD_IN_FULL, _MOST_FINDINGS = 2, 5
@@ -142,7 +142,7 @@ def _differences(board: Board, title: str, pairs: Sequence[Comparison], row_ids:
 def _overfit_table(pairs: Sequence[Comparison]) -> Table:
     def levels(title: str, side: int) -> Column:
         means = [found.mean for pair in pairs if (found := pair.sides[side].overfit)]
-        return Column(title, [Field(f"{mean:z.1f}", value=mean) for mean in means], on_phone=False)
+        return Column(title, [Field(fixed(mean, 1), value=mean) for mean in means], on_phone=False)
 
     verdicts = [pair.overfit_verdict or "" for pair in pairs]
     said = [_verdict(pair, _OVERFITS.get(word, word), word) for pair, word in zip(pairs, verdicts, strict=True)]

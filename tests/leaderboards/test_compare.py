@@ -12,7 +12,7 @@ import pytest
 import bench
 from bench.cli.main import main
 from bench.leaderboards.study import Study, read_study, remember
-from tests.leaderboards.synthetic import SOFTMAX, ones, result, save, training
+from tests.leaderboards.synthetic import SOFTMAX, ones, result, save, searched, training
 
 ONE_SEED = Path(__file__).parents[1] / "formats/1/board"
 
@@ -229,3 +229,13 @@ def test_a_pair_that_a_board_shows_both_ways_is_warned_of_once(tmp_path):
     remember(save(tmp_path, *recipe("at", 100, 104, 99), *longer), Study(planned=[("mart", "at")]))
     (warning,) = bench.leaderboard([tmp_path]).boards[0].warnings
     assert warning.endswith("epochs for MART + MSGD (epochs=400) against AT + MSGD (epochs=200).")
+
+
+@pytest.mark.parametrize(("planned", "even"), [([("mart", "at")], True), ([("mart", "at"), ("awp", "at")], False)])
+def test_unequal_budgets_that_spare_the_planned_pairs_say_so(tmp_path, planned, even):
+    searches = {"at": searched(0.1), "mart": searched(0.1), "awp": searched(0.1, (0.03, 0.1, 0.3))}
+    runs = [result(name, training(method=name, **search), fast=ones(100)) for name, search in searches.items()]
+    remember(save(tmp_path, *runs), Study(planned=planned))
+    (warning,) = bench.leaderboard([tmp_path]).boards[0].warnings
+    assert "3 trials for AWP" in warning
+    assert ("not within a planned pair" in warning) == even
