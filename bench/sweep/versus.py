@@ -219,7 +219,7 @@ class _Contest:
                 spread = [" ".join(f"{k}={spelled(v)}" for k, v in own.items()) for own in info.spread or []]
                 runner.progress.note(
                     f"{name}: {spread[0]} is the best of {info.trials} on {info.images:,} held-out training images"
-                    + (f"; its seeds also take {', '.join(spread[1:])}." if spread[1:] else ".")
+                    + (f"; its seeds may also take {', '.join(spread[1:])}." if spread[1:] else ".")
                 )
         for seed in self.seeds:
             _refuse_equal_sides(
