@@ -52,7 +52,28 @@ def fairness_warnings(rows: Sequence[Row], comparisons: Sequence[Comparison]) ->
     trained = [row for row in rows if row.runs and not row.repeat]
     met = grouped(comparisons, lambda pair: frozenset([pair.row.id, pair.control.id]))  # in either direction
     pairs = [(pair.row, pair.control) for pair, *_ in met.values() if pair.row.runs and pair.control.runs]
-    return [*_edges(trained), *_budgets(trained, comparisons), *_confounders(pairs), *_effective_steps(pairs)]
+    return [
+        *_untuned_decay(pairs),
+        *_edges(trained),
+        *_budgets(trained, comparisons),
+        *_confounders(pairs),
+        *_effective_steps(pairs),
+    ]
+
+
+def _untuned_decay(pairs: Sequence[tuple[Row, Row]]) -> Iterator[str]:
+    """Clipping shortens the gradient but not the decay, so one nominal decay is stronger on the clipped side."""
+    confounded = [
+        f"{row.name} against {control.name}"
+        for row, control in pairs
+        if row.is_clipped != control.is_clipped
+        and any(side.settings.get("weight_decay") and "weight_decay" not in side.tuned for side in (row, control))
+    ]
+    if confounded:
+        yield (
+            "The comparison of ENGM with MSGD is confounded: the weight decay was not tuned, and ENGM's clipping acts "
+            f"as a stronger decay. That alone can explain a gap of several points for {listing(confounded, 2)}."
+        )
 
 
 def _edges(rows: Sequence[Row]) -> Iterator[str]:
