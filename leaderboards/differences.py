@@ -49,9 +49,16 @@ class Difference:
 
 
 class Sample:
-    """A row's outcomes, one line per seed. Without `seeds` they are fixed weights, which have no seed noise."""
+    """A row's outcomes, one line per seed. Without `seeds` they are fixed weights, which have no seed noise.
 
-    def __init__(self, outcomes: Sequence[str] | Values, seeds: Sequence[Any] = (), *, tuned: bool = False) -> None:
+    `headroom` is what more tuning might still give the row, in points. `tuned` marks seeds that were spread over
+    several settings, which have no headroom on record.
+    """
+
+    def __init__(
+        self, outcomes: Sequence[str] | Values, seeds: Sequence[Any] = (), *, tuned: bool = False, headroom: float = 0
+    ) -> None:
+        self.headroom = headroom / 100
         self.values = outcomes if isinstance(outcomes, np.ndarray) else as_values(outcomes)
         self.seeds, (self.size, self.examples) = list(seeds), self.values.shape
         self.noise = _seed_noise(self.values) if len(self.seeds) > 1 else None
@@ -93,7 +100,10 @@ class Contrast:
         self._luck = treated.tuning_luck + control.tuning_luck
         lasting = self._example_variance + self._luck
         self._half = math.sqrt(self._z**2 * lasting + max(self._seed_part(self._noise), 0))
-        low, high = max(centre - self._half, -1), min(centre + self._half, 1)
+        # More tuning can only raise a row, so each row's headroom widens one end of the interval.
+        low = max(centre - math.hypot(self._half, control.headroom), -1)
+        high = min(centre + math.hypot(self._half, treated.headroom), 1)
+        self.without_headroom = (100 * max(centre - self._half, -1), 100 * min(centre + self._half, 1))
         self.difference = Difference(100 * total / n, 100 * low, 100 * high, min(treated.size, control.size))
 
     def needs(self, gap: float) -> list[Need]:
