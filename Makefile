@@ -32,4 +32,4 @@ lint: install
 	$(BIN)/mypy
 
 leaderboard: install
-	for board in leaderboards/cifar10-*; do $(BIN)/bench leaderboard $$board --out $$board/leaderboard $(FLAGS) || exit; done
+	for board in leaderboards/measured/*; do $(BIN)/bench leaderboard $$board --out $$board/leaderboard $(FLAGS) || exit; done

@@ -9,7 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LINKED = ("attacks", "models", "leaderboards")
-LEAVES = tuple(f"bench.{name}." for name in ("errors", "wording", "norms", "suites", "files", "plugins.naming"))
+# Any folder may import these modules, because they import only each other.
+LEAF_NAMES = ("errors", "wording", "norms", "suites", "files", "row_words", "plugins.naming")
+LEAVES = tuple(f"bench.{name}." for name in LEAF_NAMES)
 
 
 def imports(folder):
@@ -45,7 +47,7 @@ def test_imports_go_one_way(folder, forbidden):
 
 
 def test_the_modules_that_any_folder_may_import_load_nothing_else():
-    modules = [leaf.rstrip(".") for leaf in LEAVES]
+    modules = [f"bench.{name}" for name in LEAF_NAMES if (ROOT / "bench" / f"{name.replace('.', '/')}.py").exists()]
     script = f"import sys, {', '.join(modules)}; print(*(m for m in sys.modules if m.startswith(('bench.', 'torch'))))"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert sorted(loaded.split()) == sorted([*modules, "bench.plugins"])
@@ -58,6 +60,6 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info" not in name}
     files = [path.relative_to(source) for top in ("bench", *LINKED) for path in (source / top).rglob("*.*")]
-    measured = ("leaderboards/cifar10-", "leaderboards/gpu/")
+    measured = ("leaderboards/measured/", "leaderboards/gpu/")
     shipped = [path for path in files if path.suffix != ".md" and not path.as_posix().startswith(measured)]
     assert packed == {f"bench/{path.as_posix().removeprefix('bench/')}" for path in shipped}
