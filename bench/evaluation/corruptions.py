@@ -102,7 +102,7 @@ def _labels(path: Path, lengths: dict[Path, int]) -> Tensor:
 
 
 def _examples(path: Path, rows: Tensor) -> Tensor:
-    return checked_split(_mapped(path)[rows.numpy()], rows, str(path), "").examples
+    return checked_split(_mapped(path)[rows.numpy()], torch.zeros_like(rows), str(path), "").examples
 
 
 def _mapped(path: Path) -> NDArray[Any]:

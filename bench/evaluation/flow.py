@@ -19,7 +19,7 @@ from bench.data.split import Dataset, Split
 from bench.errors import UsageError
 from bench.evaluation.batches import Journal, explaining_memory, journal_for
 from bench.evaluation.measurement import Measurement
-from bench.evaluation.plan import check_files, plan_attacks, plan_pgd20
+from bench.evaluation.plan import check_files, plan_attacks, plan_pgd20, plan_trial
 from bench.evaluation.recording import (
     check_room_for_breaks,
     result_of,
@@ -147,12 +147,15 @@ def evaluate(
 def evaluate_held_out(
     run: Run, examples: Callable[[Dataset], Split], settings: EvalSettings, progress: Progress = SILENT
 ) -> Result:
-    """A run's best epoch on other examples of its data than the test set. Nothing is stored."""
+    """Score a tuning trial: attack its best epoch on the `examples` that stand in for the test set.
+
+    Only the clean pass and the strongest of our attacks in the suite run, and nothing is stored or drawn.
+    """
     file, device = str(run.checkpoint("best")), choose_device(settings.device)
     with _undisturbed(device):
         subject = open_subject(open_source(file, settings), file, settings, device, SILENT, examples)
         with eval_mode(subject.model):
-            measurement = Measurement(plan_attacks(subject, settings, progress), Journal(), ALONE, progress).run()
+            measurement = Measurement(plan_trial(subject, settings, progress), Journal(), ALONE, progress).run_trial()
         return result_of(measurement, run.folder.name, "")
 
 
@@ -221,5 +224,6 @@ def _with_other_epochs(
 
     last = outcomes(run.checkpoint("last"), "The last checkpoint, for Overfit:")["pgd20"] if result.threat.eps else None
     by_epoch = [] if settings.skip_epochs else list(map(accuracy, run.kept_epochs()))
-    training = training_info(run, epoch, result.accuracy.get("pgd20"), last)
+    folder = result.model.source.removesuffix("/best.safetensors")
+    training = training_info(run, folder, epoch, result.accuracy.get("pgd20"), last)
     return replace(result, training=training, by_epoch=by_epoch or None).shareable()

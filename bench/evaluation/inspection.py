@@ -78,6 +78,12 @@ class Inspection:
         target.surrogates = [Surrogate(**surrogate) for surrogate in found["surrogates"]]
         return dict(flags) | checks.check_advantage(str(target.surrogates[0]), found["advantage"])
 
+    def adapt_if_unusual(self, predictions: Tensor) -> bool:
+        """Take only the quick look, and choose surrogates if it finds anything unusual. Return whether it did."""
+        self._thorough = False
+        self.gradients(predictions)
+        return self._thorough
+
     def pgd(self, outcomes: dict[str, Outcome], best_known: Outcome) -> checks.Flags:
         """Hold PGD-20 against the stronger attacks that ran, or against a short search on a few of its survivors."""
         target, pgd20 = self._target, outcomes["pgd20"]

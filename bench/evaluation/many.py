@@ -178,7 +178,7 @@ def _summary(source: str, path: Path, result: Result) -> dict[str, Any]:
         "worst_class": result.worst_class,
         **{key: value for key, value in result.to_dict().items() if key in ("targeted", "claim", "smallest_median")},
         "corruptions": result.corruptions and {"mean": result.corruptions.mean},
-        "flags": list(map(asdict, result.flags)),
+        "flags": result.to_dict()["flags"],
         "notes": result.notes,
     }
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench.attacks import checks
 from bench.evaluation.added import check_transfer
-from bench.evaluation.attacks import Attack, Batch, Findings, Smallest
+from bench.evaluation.attacks import Attack, Batch, Fast, Findings, Smallest
 from bench.evaluation.batches import Batches, Journal, SavedBatch
 from bench.evaluation.curve import Curve, whole_curve
 from bench.evaluation.inspection import Inspection
@@ -78,6 +78,16 @@ class Measurement:
         self.seconds["checks"] = inspection.seconds
         if self._target.tuning_seconds:
             self.seconds["tuning"] = self._target.tuning_seconds
+        return self
+
+    def run_trial(self) -> "Measurement":
+        """Run the plan's attacks with only the checks that keep a false defence from getting a high score."""
+        self.flags |= checks.check_predictions(Counter(self.predictions.tolist()), self.subject.examples.labels)
+        if self.plan.attacks:
+            unusual = self._inspection.adapt_if_unusual(self.predictions)
+            self.run_attacks()
+            if unusual and Fast.key not in self.outcomes:
+                self._measure(Fast())
         return self
 
     def verdicts(self) -> dict[str, str]:

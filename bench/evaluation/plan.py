@@ -103,6 +103,18 @@ def plan_pgd20(subject: Subject, settings: EvalSettings, progress: Progress) -> 
     )
 
 
+def plan_trial(subject: Subject, settings: EvalSettings, progress: Progress) -> AttackPlan:
+    """Plan only the strongest of our attacks in the suite. The deep search needs the fast attack before it."""
+    target = Target(subject, progress, batch_size=settings.batch_size, plain=settings.plain, capture=settings.capture)
+    stronger = [attack for attack in (Fast(), Deep(settings.deep_budget)) if attack.key in SUITES[settings.suite]]
+    attacks: list[Attack] = [*stronger] or [Pgd(subject.threat)]
+    if not subject.threat.eps:
+        attacks = []
+    for attack in attacks:
+        target.expect(attack.dtype(target), attack.passes() * attack.examples(target))
+    return AttackPlan(target, settings.seed, attacks, pictured=0)
+
+
 def _attacks(subject: Subject, settings: EvalSettings, keys: set[str]) -> list[Attack]:
     """The user's come before the dear ones, so that a mistake shows early."""
     added, threat = added_attacks(settings), subject.threat

@@ -83,13 +83,13 @@ def with_command(result: Result, source: str, settings: EvalSettings, folder: Pa
     return replace(result, model=model, command=invocation.line("bench", "eval", stored), invocation=invocation)
 
 
-def training_info(run: Run, epoch: int, best_pgd20: float | None, last: str | None) -> TrainingInfo:
+def training_info(run: Run, folder: str, epoch: int, best_pgd20: float | None, last: str | None) -> TrainingInfo:
     """`last` is the last checkpoint's outcome under PGD-20."""
     config, history = run.config(), run.history()
     last_pgd20 = 100 * count_ones(last) / len(last) if last else None
     return TrainingInfo(
         settings=config.settings,
-        command=config.command,
+        command=replace(config.invocation, flags=config.invocation.flags | {"out": folder}).line("bench", "train"),
         data_sha256=config.data_sha256,
         seconds=round(sum(entry["seconds"] for entry in history), 3),
         device=config.device,

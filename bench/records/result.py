@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
@@ -15,11 +15,15 @@ from bench.errors import ResultError
 from bench.norms import NORMS
 from bench.records.intervals import Score, count_ones, score
 from bench.records.paths import file_name, with_paths, without_folders
-from bench.records.run import Invocation, SearchInfo
+from bench.records.run import Invocation
+from bench.records.tuning import SearchInfo
+from bench.suites import attack_of
 
 FORMAT = 1
 KIND = "bench-result"
 FEWEST_FOR_WORST_CLASS = 5  # examples
+# These flags say only that PGD is weak here. Any other may reach every figure.
+_FLAGS_ON_PGD = ("pgd_undercut", "small_step")
 _NULLABLE = ("training", "last_pgd20", "overfit")  # any other field is left out while it is unknown
 
 
@@ -50,10 +54,28 @@ class ThreatInfo:
 
 @dataclass(frozen=True)
 class Flag:
-    """A reason to doubt the accuracies, in one plain sentence."""
+    """A reason to doubt some or all of a result's accuracies, in one plain sentence."""
 
     code: str
     message: str
+    # The one attack that it concerns, if there is only one. A result's file name hashes the repr of its flags.
+    attack: str | None = field(default=None, repr=False)
+
+    def doubts(self, attack: str) -> bool:
+        """Say whether the flag puts in doubt the accuracy that is stored under this key, such as "fast" or "clean"."""
+        if self.attack:
+            return attack == self.attack
+        if self.code in _FLAGS_ON_PGD:
+            return attack != "clean" and attack_of(attack).strength <= attack_of("pgd20").strength
+        return True
+
+    def doubts_best_of(self, attacks: Collection[str]) -> bool:
+        """Say whether the flag puts in doubt an accuracy that counts the breaks of all these attacks.
+
+        One sound attack is enough to carry such a figure, unless a user added it and its strength is unknown.
+        """
+        of_known_strength = [attack for attack in attacks if attack_of(attack).strength]
+        return all(self.doubts(attack) for attack in of_known_strength or attacks or ["clean"])
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,7 @@ class TrainingInfo:
     search: SearchInfo | None = None
     last_outcomes: str | None = None  # per example, whether the last checkpoint survived PGD-20
     invocation: Invocation | None = None
+    passes: int | None = None  # of one example through the network, forward or backward, in the whole training
 
 
 @dataclass(frozen=True)
@@ -220,7 +243,7 @@ class Result:
             return {with_paths(key, file_name): value for key, value in table.items()}
 
         if run := self.training:
-            search = run.search and SearchInfo(**with_paths(vars(run.search), file_name))
+            search = run.search and msgspec.convert(with_paths(asdict(run.search), file_name), SearchInfo)
             notes = run.notes and list(map(without_folders, run.notes))
             run = replace(run, settings=with_paths(run.settings, file_name), notes=notes, search=search)
         source, arch = with_paths([self.model.source, self.model.arch], file_name)
@@ -228,7 +251,10 @@ class Result:
             self,
             **{name: by_attack(getattr(self, name)) for name in ("outcomes", "seconds", "code", "levers", "refused")},  # type: ignore[arg-type]
             model=replace(self.model, source=source, arch=arch),
-            flags=[Flag(flag.code, without_folders(flag.message)) for flag in self.flags],
+            flags=[
+                Flag(flag.code, without_folders(flag.message), with_paths(flag.attack, file_name))
+                for flag in self.flags
+            ],
             notes={key: list(map(without_folders, notes)) for key, notes in by_attack(self.notes).items()},
             command=without_folders(self.command),
             training=run,
