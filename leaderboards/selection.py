@@ -1,18 +1,15 @@
 """Finding the rows that a user or a study means."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from math import isclose
 from pathlib import PurePath
 from typing import Any
 
 from bench.leaderboards.rows import Row
 from bench.leaderboards.study import Studies, Study
-from bench.plugins.naming import fraction
 from bench.records.paths import without_folders
+from bench.row_words import row_words
 
 
 def fits(words: str, row: Row, study: Study) -> bool:
@@ -81,22 +78,4 @@ def optimiser_pairs(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
 
 
 def describes(words: str, settings: Mapping[str, Any]) -> bool:
-    """Whether words such as "AT + MSGD", "trades" or "method=at, lr=0.1" are all true of a run's settings."""
-    parts = re.findall(r"[^\s,+()]+", re.sub(r"\s*=\s*", "=", without_folders(words).lower()))
-    return bool(parts) and all(_holds(part, settings) for part in parts)
-
-
-def _holds(word: str, settings: Mapping[str, Any]) -> bool:
-    key, equals, value = word.partition("=")
-    if equals and (key := key.replace("-", "_")) in settings:
-        return _same(value, settings[key])
-    return any(_same(word, settings[key]) for key in ("method", "outer", "inner") if key in settings)
-
-
-def _same(word: str, value: Any) -> bool:
-    with suppress(ValueError, TypeError, ZeroDivisionError):
-        return isclose(fraction(word), value, rel_tol=1e-5)  # labels give six digits
-    if isinstance(value, list | tuple):
-        return any(_same(word, item) for item in value)
-    # A user's own plug-in answers to any run of its parts: "loss", "mine.py:loss" or "share=0.3".
-    return bool(re.search(rf"(^|[/:,]){re.escape(word)}($|[:,])", str(value).lower()))
+    return row_words(words).matches(settings)
