@@ -134,4 +134,4 @@ class NeuralFriendly(Curriculum):
         return F.cross_entropy(self.model(self._bounded(simple).clone()), y) + restraint * F.mse_loss(simple, x)
 
 
-CURRICULA: dict[str, type[Curriculum]] = {"none": Curriculum, "ft": Friendly, "nft": NeuralFriendly}
+CURRICULA: dict[str | None, type[Curriculum]] = {None: Curriculum, "ft": Friendly, "nft": NeuralFriendly}

@@ -10,8 +10,8 @@ from torch import Tensor
 from bench.attacks import output_gradients, pgd
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.threat import Threat
+from bench.methods import method_named
 from bench.norms import per_example
-from bench.training.methods import method_row
 from bench.training.settings import TrainSettings
 
 _QUICK_NOISE = 2.0  # in radii, as in N-FGSM
@@ -38,7 +38,7 @@ def likeliest(y: Tensor) -> Tensor:
 
 def inner_attack(settings: TrainSettings, steps: int | None = None, threat: Threat | None = None) -> Inner | None:
     """`steps` is for a quick run that needs more than one. `threat` is by default the run's first."""
-    kind, threat = method_row(settings.method).attack, threat or threats(settings)[0]
+    kind, threat = method_named(settings.method).attack, threat or threats(settings)[0]
     if not threat.eps or kind is None:
         return None
     if settings.inner == "quick" and steps in (None, 1):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench.errors import UsageError
+from bench.methods import method_named
 from bench.plugins.calling import LOSS, Bound, Context, shown
-from bench.plugins.naming import plugin_from
-from bench.training.methods import method_row
+from bench.plugins.naming import is_own, plugin_from
 from bench.training.settings import TrainSettings
 
 
@@ -58,7 +58,7 @@ _BUILT_IN = {loss.__name__: loss for loss in (adversarial_loss, trades_loss, mar
 
 class Objective:
     def __init__(self, settings: TrainSettings) -> None:
-        built_in = method_row(settings.method).loss
+        built_in = None if is_own(settings.method) else method_named(settings.method).loss
         self.plugin = Bound(plugin_from(_BUILT_IN[built_in] if built_in else settings.method), LOSS)
         if built_in:
             values = {name: getattr(settings, name) for name in self.plugin.keywords}

@@ -1,15 +1,26 @@
 """Every training setting, its default and its meaning."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bench.data.headers import example_values
 from bench.data.settings import DataSettings
 from bench.errors import UsageError
+from bench.methods import (
+    ALPHA,
+    AWP_GAMMA,
+    FT_RATIO,
+    FT_STEPS,
+    METHODS,
+    OUTER_OPTIMIZERS,
+    Parameter,
+    all_parameters,
+    method_named,
+    parameters_of,
+)
 from bench.norms import NORMS
 from bench.plugins.calling import ATTACK, LOSS, OUTER, Bound
 from bench.plugins.naming import Plugin, is_own, plugin_from
@@ -20,18 +31,17 @@ from bench.settings import (
     by_field_name,
     command_line,
     name_or_plugin,
-    norm_name,
     number,
     parse_settings,
     radius_and_step,
     read_toml,
     setting,
-    spelled,
     switch,
     text,
     whole,
 )
-from bench.training.methods import METHODS, method_row
+from bench.training import lists
+from bench.training.lists import AUGMENTATIONS, Listed
 from bench.training.presets import preset_settings
 
 # The settings that may name a user's function, and what it is called with.
@@ -43,85 +53,57 @@ PLUGINS = {
     "optimizer": ("model",),
     "schedule": ("progress",),
 }
-AUGMENTATIONS = ("resized-crop", "randaugment", "crop", "flip", "light", "mixup", "cutmix")  # as they apply
-_USUAL_RATES = {"sgd": 0.1, "muon": 0.03}
+_USUAL_RATES = {"sgd": 0.1, "muon": 0.03, "adam": 1e-3}
 # Stored settings have all of these, and take nothing from a default preset.
 _WHOLE_RECIPE = {"epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule"}
-_OFF_AT_ZERO = ("ema", "label_smoothing", "warmup", "eps_warmup", "nft_weight_decay")
-_SPECIFIC = {name for method in METHODS.values() for name in method.settings}
-_M, _T, _D, _O, _F, _R = "method", "threat", "data", "optimisation", "Friendly Training", "running"
+# At these values a setting does nothing, so it is stored as absent and the run is the same as one without it.
+_NEUTRAL_VALUES = {"ema": 0, "label_smoothing": 0, "warmup": 0, "eps_warmup": 0, "backbone_lr_ratio": 1}
+# The headings under which --help lists the settings.
+_M, _T, _D, _O, _R = "method", "threat", "data", "optimisation", "running"
+_Settings = TypeVar("_Settings")
 
 
-def _even(value: Any) -> int:
-    if whole(2)(value) % 2:
-        raise ValueError("It must be even: half the blocks go down, half up.")
-    return int(whole(2)(value))
+def _with_method_parameters(settings: type[_Settings]) -> type[_Settings]:
+    """Add a field for each parameter that a method or an outer optimiser declares."""
+    for name, parameter in all_parameters().items():
+        meaning = parameter.meaning
+        if parameter.default is not None and parameter.parse is not switch:
+            meaning += f" ({_defaults_in_words(parameter)})"
+        settings.__annotations__[name] = Any
+        setattr(settings, name, setting(None, parameter.parse, meaning, parameter.group))
+    return settings
 
 
-def _items(value: Any) -> list[Any]:
-    """Of a list, or of text with commas."""
-    if isinstance(value, list | tuple):
-        return [item for part in value for item in _items(part)]
-    if not isinstance(value, str) or isinstance(value, Plugin):
-        return [value]
-    items: list[str] = []
-    for word in filter(str.strip, value.split(",")):
-        # A plug-in's parameters have commas too.
-        unclosed = bool(items) and sum(map(items[-1].count, "[(")) > sum(map(items[-1].count, "])"))
-        items.append(f"{items.pop()},{word}" if unclosed or (items and re.match(r"\s*\w+\s*=", word)) else word)
-    return [item.strip() for item in items]
-
-
-def _augmentations(value: Any) -> str | tuple[str, ...]:
-    """In one spelling: the built-in names as one text, and after it each plug-in."""
-    items = list(
-        map(name_or_plugin("none", "crop-flip", *AUGMENTATIONS, randomresizedcrop="resized-crop"), _items(value))
-    )
-    if not items or ("none" in items and len(set(items)) > 1):
-        raise ValueError("Give none, or a list such as crop,flip,cutmix.")
-    names = {*items, *(("crop", "flip") if "crop-flip" in items else ())}
-    built_in = ",".join(name for name in ("none", *AUGMENTATIONS) if name in names)
-    parts = (*filter(None, ["crop-flip" if built_in == "crop,flip" else built_in]), *filter(is_own, items))
-    return parts[0] if len(parts) == 1 else parts
-
-
-def _patterns(value: Any) -> str:
-    return text(",".join(sorted(set(map(text, _items(value))))))
-
-
-def _norms(value: Any) -> str:
-    names = list(map(norm_name, _items(value)))
-    if not names or len(set(names)) < len(names):
-        raise ValueError("Name each norm once, as in l1,linf.")
-    return ",".join(names)
-
-
-def _radii(value: Any) -> str:
-    pairs = [item.partition("=") for item in str(value).split(",")]
-    return ",".join(f"{norm_name(norm)}={spelled(number(above=True)(eps))}" for norm, _, eps in pairs)
+def _defaults_in_words(usual: Parameter) -> str:
+    defaults = [f"{usual.default:g}"]
+    for name, method in METHODS.items():
+        for parameter in method.parameters:
+            if parameter.name == usual.name and parameter.default != usual.default:
+                defaults.append(f"{name}: {parameter.default:g}")
+    return "; ".join(defaults)
 
 
 @dataclass(frozen=True)
+@_with_method_parameters
 class TrainSettings(DataSettings):
+    """A setting that is None is filled in by `train_settings`, or stays None if this run does not read it."""
+
     method: str = setting(
         "at", name_or_plugin(*METHODS, vanilla="at", vanillaat="at"), f"{', '.join(METHODS)}, or FILE.py:callable", _M
     )
     inner: str = setting("pgd", name_or_plugin("pgd", "quick"), "the attack: pgd, quick or FILE.py:callable", _M)
     outer: str = setting(
-        "msgd", name_or_plugin("msgd", "engm", "engm-fast"), "msgd, engm, engm-fast or FILE.py:callable", _M
+        "msgd", name_or_plugin(*OUTER_OPTIMIZERS), f"{', '.join(OUTER_OPTIMIZERS)} or FILE.py:callable", _M
     )
-    alpha: float = setting(None, number(0, math.inf, above=True), "ENGM's bound on an example's gradient (5)", _M)
-    kl_weight: float = setting(None, number(), "λ of TRADES and MART (6)", _M)
-    label_smoothing: float | None = setting(None, number(0, 1), "of the built-in methods' cross-entropy (0)", _M)
-    awp_gamma: float = setting(None, number(0, 1), "AWP's γ (0.01; trades-awp 0.005); adds AWP to any method", _M)
-    awp_warmup: int = setting(None, whole(), "epochs before AWP begins (0)", _M)
-    fat_tau: int = setting(None, whole(), "steps that fat takes from misclassified points (0)", _M)
+    label_smoothing: float | None = setting(None, number(0, 1), "smooths the built-in methods' labels (0)", _M)
 
-    norm: str = setting("l2", _norms, f"{', '.join(NORMS)}; several, such as l2,linf, alternate by batch", _T)
+    norm: str = setting("l2", lists.norms, f"{', '.join(NORMS)}; several, such as l2,linf, alternate by batch", _T)
     eps: float = setting(None, number(), "radius in pixel units, one for each norm (by the data); 0 for no attack", _T)
     step: float = setting(None, number(), "PGD's step (l2: 15/255, linf: 2/255, scaled with --eps)", _T)
     steps: int = setting(10, whole(1), "PGD steps in training", _T)
-    other_threats: str | None = setting(None, _radii, "the norms and radii after the first, as in linf=8/255", _T)
+    other_threats: Listed[tuple[str, float]] | None = setting(  # noqa: RUF009
+        None, lists.radii, "the norms and radii after the first, as in linf=8/255", _T
+    )
     eps_warmup: float | None = setting(None, number(0, 1), "share of the run over which the radius rises from 0", _T)
 
     data: str = setting(
@@ -132,7 +114,7 @@ class TrainSettings(DataSettings):
     val_share: float | None = setting(None, number(0, 0.9, above=True), "hold out at most this share of the images", _D)
     augment: str | tuple[str, ...] | None = setting(
         None,
-        _augmentations,
+        lists.augmentations,
         f"none, or some of {','.join(AUGMENTATIONS)},FILE.py:callable (by the data)",
         _D,
         repeatable=True,
@@ -165,9 +147,9 @@ class TrainSettings(DataSettings):
         _O,
     )
     warmup: float | None = setting(None, number(0, 1), "share of the run over which the rate rises from 0", _O)
-    freeze: str | None = setting(
+    freeze: Listed[str] | None = setting(  # noqa: RUF009
         None,
-        _patterns,
+        lists.patterns,
         "parts that stay as they are: names such as layer1 or blocks.*.attn, backbone, batchnorm",
         _O,
         repeatable=True,
@@ -177,17 +159,6 @@ class TrainSettings(DataSettings):
     )
     ema: float | None = setting(None, number(0, 0.99999), "average the weights with this decay, such as 0.995", _O)
     seed: int = setting(0, whole(), "fixes the initial weights, data order and attacks", _O)
-
-    ft_ratio: float = setting(None, number(0, 1, above=True), "share of the run that ft and nft simplify (0.25)", _F)
-    ft_steps: int = setting(None, whole(), "τ¹, ft's simplification steps at the start (10)", _F)
-    ft_rate: float | None = setting(None, number(), "β, ft's step per unit of gradient (steps of ε / --ft-steps)", _F)
-    ft_confidence: float = setting(None, number(0, 1), "c, the confidence at which ft lets an example be (0.98)", _F)
-    nft_rate: float = setting(None, number(above=True), "the simplifier's learning rate (0.0001)", _F)
-    nft_eta: float = setting(None, number(), "η_max, the weight of the simplifier's change (1000)", _F)
-    nft_filters: int = setting(None, whole(1), "the U-Net's base filters (64)", _F)
-    nft_blocks: int = setting(None, _even, "the U-Net's blocks, half down and half up (2)", _F)
-    nft_labels: bool = setting(None, switch, "give the simplifier the label too", _F)
-    nft_weight_decay: float | None = setting(None, number(), "the simplifier's weight decay (0)", _F)
 
     keep_every: int | None = setting(None, whole(1), "also keep the weights of every Nth epoch", _R, affects="nothing")
     diagnostics: bool = setting(False, switch, "record per-example gradient norms under MSGD too", _R)
@@ -199,74 +170,99 @@ class TrainSettings(DataSettings):
     )
     plain: bool = setting(False, switch, "turn the speed tuning off", _R, affects="nothing")
 
+    def value_of(self, parameter: Parameter) -> Any:
+        """Return the value of a method's parameter, or None if this run does not read it."""
+        return getattr(self, parameter.name)
+
     def held_out(self, examples: int) -> int:
+        """Return how many of these training examples are kept for validation."""
         if self.val_size and not self.val_share:
             return self.val_size
         return max(1, min(self.val_size or 1000, int(examples * (self.val_share or 0.1) + 1e-9)))
 
     def threats(self) -> list[tuple[str, float, float]]:
-        """Each one's norm, radius and PGD step."""
-        others = [item.split("=") for item in self.other_threats.split(",")] if self.other_threats else []
-        return [(self.norm, self.eps, self.step), *((n, *radius_and_step(n, number()(eps), None)) for n, eps in others)]
+        """Return the norm, radius and PGD step of each threat that the run trains against."""
+        threats = [(self.norm, self.eps, self.step)]
+        for norm, eps in self.other_threats.items if self.other_threats else ():
+            threats.append((norm, *radius_and_step(norm, eps, None)))
+        return threats
 
     def is_sparse(self) -> bool:
         return any(NORMS[norm].sparse for norm, *_ in self.threats())
 
     def validation_attack(self) -> str:
-        """What `val_robust` is measured under, in words."""
+        """Name the attack under which `val_robust` is measured."""
         return "PGD-10 and a search" if self.is_sparse() else "PGD-10"
 
     def plugins(self, name: str) -> list[Plugin]:
-        """The user's functions that a setting names."""
+        """Return the user's functions that the setting `name` holds."""
         value = getattr(self, name)
-        return [plugin_from(item) for item in (value if isinstance(value, tuple) else [value]) if is_own(item)]
+        items = value if isinstance(value, tuple) else [value]
+        return [plugin_from(item) for item in items if is_own(item)]
 
     def stretched(self) -> str | None:
-        """What makes the first epochs depend on the number of all, so that the run cannot be lengthened."""
+        """Name what is stretched over all epochs, if anything is. Such a run cannot be lengthened."""
         if self.schedule != "constant":
             return f"{self.schedule} schedule"
         if self.warmup or self.eps_warmup:
             return "warm-up"
-        return "curriculum" if method_row(self.method).curriculum != "none" else None
+        return "curriculum" if method_named(self.method).curriculum else None
 
-    def update_passes(self) -> int:
-        """Forward and backward passes of one example in one update. A user's attack is taken to cost as PGD does."""
-        row = method_row(self.method)
-        attack = 2 if self.inner == "quick" else 2 * self.steps + (row.attack == "divergence")
-        each_view = 3 * (1 + bool(self.awp_gamma) + is_own(self.outer)) + (2 if self.alpha else 0)
-        return (attack if self.eps and row.attack else 0) + row.views * each_view
+    def update_passes(self) -> float:
+        """Estimate the work that one example takes in an average update, in the time of one forward pass.
+
+        A backward pass that also gives the weights' gradients takes twice that time. A user's attack is taken to cost
+        what PGD does.
+        """
+        method = method_named(self.method)
+        attack = 0
+        if self.eps and method.attack:
+            looks_at_input = method.attack == "divergence"
+            attack = 2 if self.inner == "quick" else 2 * self.steps + looks_at_input
+        gradients = 1 + bool(self.value_of(AWP_GAMMA)) + is_own(self.outer)
+        measuring_norms = 2 if self.value_of(ALPHA) else 0
+        return attack + method.views * (3 * gradients + measuring_norms) + self._simplifying_passes()
+
+    def _simplifying_passes(self) -> float:
+        curriculum = method_named(self.method).curriculum
+        if curriculum is None:
+            return 0
+        # The steps of ft fall along a parabola, whose mean is a third of its top. The network of nft is a guess.
+        passes = 2 * self.value_of(FT_STEPS) / 3 if curriculum == "ft" else 6
+        return float(passes * self.value_of(FT_RATIO))
 
     def words(self) -> list[str]:
-        """The method, the attack unless it is PGD, and the outer step, as a folder's name may hold them."""
-        named = [self.method, *([] if self.inner == "pgd" else [self.inner]), self.outer]
-        return [_word(value) for value in named]
+        """Return the method, the attack unless it is PGD, and the outer optimiser, as a folder's name may hold them."""
+        parts = [self.method, self.outer] if self.inner == "pgd" else [self.method, self.inner, self.outer]
+        return [_as_part_of_a_name(part) for part in parts]
 
     def name(self) -> str:
-        return "-".join(
-            [Path(self.data).stem, *self.words(), "+".join(norm for norm, *_ in self.threats()), f"seed{self.seed}"]
-        )
+        norms = "+".join(norm for norm, *_ in self.threats())
+        return "-".join([Path(self.data).stem, *self.words(), norms, f"seed{self.seed}"])
 
     def flags(self) -> dict[str, Any]:
-        """Those that repeat this run."""
-        always = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
-        usual = asdict(_completed(TrainSettings(**always, optimizer=self.optimizer)))
+        """Return the flags that repeat this run: the main ones, and any others that differ from their defaults."""
+        flags = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
+        usual = asdict(_completed(TrainSettings(**flags, optimizer=self.optimizer)))
         usual["step"] = radius_and_step(self.norm, self.eps, None)[1]
-        usual["optimizer"] = "sgd"
+        usual["optimizer"] = TrainSettings.optimizer
         if usual["eps"] != NORMS[self.norm].eps:
-            usual["eps"] = None  # whoever reads the command need not know the data's radius
-        unusual = {name: value for name, value in defining(self).items() if value != usual[name]}
-        preset = {"preset": "none"} if _is_pretrained(self.init) else {}
-        return always | unusual | preset
+            usual["eps"] = None  # It is spelled out, since whoever reads the command may not know the data's radius.
+        flags |= {name: value for name, value in defining(self).items() if value != usual[name]}
+        if _is_pretrained(self.init):
+            flags["preset"] = "none"
+        return flags
 
     def command(self, **more: str) -> str:
         return command_line(["bench", "train"], self.flags() | more)
 
 
-def _word(value: str) -> str:
+def _as_part_of_a_name(value: str) -> str:
     if not is_own(value):
         return value
     plugin = plugin_from(value)
-    return re.sub(r"[^\w.-]+", "_", "_".join([plugin.name, *(f"{k}{v}" for k, v in plugin.parameters.items())]))[:60]
+    words = [plugin.name, *(f"{key}{parameter}" for key, parameter in plugin.parameters.items())]
+    return re.sub(r"[^\w.-]+", "_", "_".join(words))[:60]
 
 
 def train_settings(given: Mapping[str, Any]) -> TrainSettings:
@@ -289,31 +285,37 @@ def _is_pretrained(init: object) -> bool:
 
 
 def _parsed(given: Mapping[str, Any]) -> tuple[TrainSettings, list[str]]:
-    """A key such as `method.share` goes to that plug-in. Also returns those of such keys that it does not take."""
+    """Parse the settings, and hand each key such as `method.share` to its plug-in.
+
+    Also return those of such keys that no plug-in takes.
+    """
     values = layered(given)
-    usual = "fine-tune" if _is_pretrained(values.get("init")) and not values.keys() >= _WHOLE_RECIPE else "none"
-    values |= preset_settings(str(values.pop("preset", usual)), values)
-    dotted = {key: values.pop(key) for key in list(values) if key.partition(".")[0] in PLUGINS and "." in key}
-    settings, unread = parse_settings(TrainSettings, _with_one_norm(values)), []
-    for key, value in dotted.items():
-        name, _, parameter = key.partition(".")
-        takers = [plugin for plugin in settings.plugins(name) if Bound(plugin, PLUGINS[name]).takes(parameter)]
-        changed = {plugin: plugin.given({parameter: value}) for plugin in takers}
-        named = getattr(settings, name)
-        named = (
-            tuple(changed.get(item, item) for item in named) if isinstance(named, tuple) else changed.get(named, named)
-        )
-        settings = replace(settings, **{name: named})  # type: ignore[arg-type]
-        unread += [] if takers else [key]
-    return settings, unread
+    fine_tunes = _is_pretrained(values.get("init")) and not values.keys() >= _WHOLE_RECIPE
+    preset = values.pop("preset", "fine-tune" if fine_tunes else "none")
+    values |= preset_settings(str(preset), values)
+    for_plugins = {key: values.pop(key) for key in list(values) if "." in key and key.partition(".")[0] in PLUGINS}
+    settings = parse_settings(TrainSettings, _with_one_norm(values))
+    untaken = []
+    for key, value in for_plugins.items():
+        name, _, keyword = key.partition(".")
+        takers = [plugin for plugin in settings.plugins(name) if Bound(plugin, PLUGINS[name]).takes(keyword)]
+        if not takers:
+            untaken.append(key)
+            continue
+        changed = {plugin: plugin.given({keyword: value}) for plugin in takers}
+        before = getattr(settings, name)
+        after: Any = tuple(changed.get(item, item) for item in before) if isinstance(before, tuple) else changed[before]
+        settings = replace(settings, **{name: after})
+    return settings, untaken
 
 
 def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
-    """Of several norms and their radii, the first in the table's order stays and the rest become `other_threats`."""
+    """Of several norms and their radii, keep the first in the table's order. The rest become `other_threats`."""
     about = parse_settings(TrainSettings, {key: values.get(key) for key in ("norm", "data", "image_size", "init")})
-    if len(norms := about.norm.split(",")) == 1:
+    if not isinstance(about.norm, Listed):
         return values
-    radii = [parse_settings(TrainSettings, {"eps": eps}).eps for eps in _items(values.get("eps", []))]
+    norms = about.norm.items
+    radii = [parse_settings(TrainSettings, {"eps": eps}).eps for eps in lists.items_of(values.get("eps", []))]
     if radii == [0]:
         return values | {"norm": norms[0]}
     if (radii and len(radii) != len(norms)) or 0 in radii or values.keys() & {"step", "other_threats"}:
@@ -321,13 +323,10 @@ def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
             f"With --norm {about.norm}, --eps takes one radius above 0 for each norm, in that order and with commas "
             "between. Each PGD step follows from its radius, so leave --step out."
         )
-    by_norm = dict(zip(norms, radii or [_usual_radius(about, norm) for norm in norms], strict=True))
-    first, *others = (norm for norm in NORMS if norm in by_norm)
-    return values | {
-        "norm": first,
-        "eps": by_norm[first],
-        "other_threats": ",".join(f"{n}={by_norm[n]}" for n in others),
-    }
+    radius_of = dict(zip(norms, radii or [_usual_radius(about, norm) for norm in norms], strict=True))
+    first, *others = (norm for norm in NORMS if norm in radius_of)
+    other_threats = ",".join(f"{norm}={radius_of[norm]}" for norm in others)
+    return values | {"norm": first, "eps": radius_of[first], "other_threats": other_threats}
 
 
 def _usual_radius(settings: TrainSettings, norm: str) -> float:
@@ -337,7 +336,7 @@ def _usual_radius(settings: TrainSettings, norm: str) -> float:
 
 
 def layered(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that are given win over a `config` file."""
+    """Return the given settings, laid over those in the file that `config` names."""
     values = {name: value for name, value in by_field_name(given).items() if value is not None}
     if config := values.pop("config", None):
         values = _config_file(Path(config).expanduser()) | values
@@ -357,56 +356,66 @@ def _config_file(path: Path) -> dict[str, Any]:
 
 
 def unread_settings(given: Mapping[str, Any]) -> list[str]:
-    """Those that are given, but that this method and outer optimiser have no use for."""
-    parsed, parameters = _parsed(given)
-    completed = asdict(_completed(parsed))
+    """Return the settings that are given, but that this method and outer optimiser have no use for."""
+    parsed, untaken = _parsed(given)
+    completed = _completed(parsed)
     unread = [
         name
-        for name, value in asdict(parsed).items()
-        if value and completed[name] is None and (name, value) != ("backbone_lr_ratio", 1)
+        for name, value in vars(parsed).items()
+        if value and value != _NEUTRAL_VALUES.get(name) and getattr(completed, name) is None
     ]
-    unread += ["inner"] if parsed.inner != completed["inner"] else []
-    unread += ["momentum"] if is_own(parsed.optimizer) and parsed.momentum != TrainSettings.momentum else []
-    return [name for name in unread if name in layered(given)] + parameters
+    if parsed.inner != completed.inner:
+        unread.append("inner")
+    if is_own(parsed.optimizer) and parsed.momentum != TrainSettings.momentum:
+        unread.append("momentum")
+    return [name for name in unread if name in layered(given)] + untaken
 
 
 def refuse_unknown_parameters(given: Mapping[str, Any]) -> None:
-    """For a single run. In a sweep, a key such as `method.share` may be meant for other cells."""
-    settings, unread = _parsed(given)
-    for key in unread:
-        name, _, parameter = key.partition(".")
+    """Refuse a key such as `method.share` that the plug-in lacks. A sweep does not, since another cell may take it."""
+    settings, untaken = _parsed(given)
+    for key in untaken:
+        name, _, keyword = key.partition(".")
         for plugin in settings.plugins(name):
-            Bound(plugin.given({parameter: 0}), PLUGINS[name]).checked()
+            Bound(plugin.given({keyword: 0}), PLUGINS[name]).checked()
 
 
 def _completed(given: TrainSettings) -> TrainSettings:
-    row = method_row(given.method)
-    defaults: dict[str, Any] = {"lr": _USUAL_RATES.get(given.optimizer, 1e-3), **row.settings}
-    if given.awp_gamma or "awp_gamma" in defaults:
-        defaults = {"awp_gamma": given.awp_gamma, "awp_warmup": 0} | defaults
-    if not is_own(given.outer) and (given.outer != "msgd" or given.diagnostics):
-        defaults["alpha"] = 5.0
+    """Fill in the defaults, and drop what this run does not read, so that one sweep can hold it for other runs."""
+    if given.step == 0 and given.eps != 0:
+        raise UsageError("--step 0 would never move. For no attack, use --eps 0.")
+    defaults = _defaults(given)
+    changes = {name: default for name, default in defaults.items() if getattr(given, name) is None}
+    radius = _usual_radius(given, given.norm) if given.eps is None else given.eps
+    changes["eps"], changes["step"] = radius_and_step(given.norm, radius, given.step)
+
+    dropped = {*all_parameters(), "extra_ratio", "mix_alpha"} - defaults.keys()
+    dropped |= {name for name, neutral in _NEUTRAL_VALUES.items() if getattr(given, name) == neutral}
+    if is_own(given.method):
+        dropped.add("label_smoothing")
+    if not radius:
+        dropped.add("other_threats")
+    if not (radius and method_named(given.method).attack):
+        dropped.add("eps_warmup")
+        changes["inner"] = TrainSettings.inner
+    settings = replace(given, **changes | dict.fromkeys(dropped))
+
+    norms = [norm for norm, *_ in settings.threats()]
+    if len(set(norms)) < len(norms):
+        raise UsageError(f"--other-threats {settings.other_threats} repeats a norm.")
+    return settings
+
+
+def _defaults(given: TrainSettings) -> dict[str, Any]:
+    """Return the defaults that depend on other settings."""
+    defaults: dict[str, Any] = {name: parameter.default for name, parameter in parameters_of(vars(given)).items()}
+    defaults["lr"] = _USUAL_RATES.get(given.optimizer, _USUAL_RATES["adam"])
+    if given.diagnostics and not is_own(given.outer):
+        defaults[ALPHA.name] = ALPHA.default  # The diagnostics count the gradients that ENGM would clip.
     if given.extra_data:
         defaults["extra_ratio"] = 0.7
-    if {"mixup", "cutmix"} & set(_items(given.augment)):
+    if lists.built_in_augmentations(given.augment) & {"mixup", "cutmix"}:
         defaults["mix_alpha"] = 1.0
     if not given.init:
         defaults["arch"] = "small-cnn" if given.data.lower() == "digits" else "preact-resnet18"
-    if given.step == 0 and given.eps != 0:
-        raise UsageError("--step 0 would never move. For no attack, use --eps 0.")
-
-    # A setting that this method does not read is dropped, so that one sweep can hold it beside others that do.
-    unread = (_SPECIFIC | {"awp_warmup", "alpha", "extra_ratio", "mix_alpha"}) - set(defaults)
-    filled = {name: value for name, value in defaults.items() if getattr(given, name) is None}
-    radius = _usual_radius(given, given.norm) if given.eps is None else given.eps
-    eps, step = radius_and_step(given.norm, radius, given.step)
-    unread |= set() if eps else {"other_threats"}
-    unread |= set() if eps and row.attack else {"eps_warmup"}
-    filled |= {name: getattr(given, name) or None for name in _OFF_AT_ZERO}
-    filled |= {"backbone_lr_ratio": None} if given.backbone_lr_ratio == 1 else {}
-    filled |= {"eps": eps, "step": step, "inner": given.inner if eps and row.attack else "pgd"}
-    filled |= dict.fromkeys(unread)
-    settings = replace(given, **filled)
-    if len({norm for norm, *_ in settings.threats()}) < len(settings.threats()):
-        raise UsageError(f"--other-threats {settings.other_threats} repeats a norm.")
-    return settings
+    return defaults

@@ -16,6 +16,7 @@ from bench.attacks.threat import Threat
 from bench.errors import UsageError
 from bench.hardware.cluster import ALONE, Cluster
 from bench.hardware.tuning import tune_for_training
+from bench.methods import method_named
 from bench.plugins.calling import Bound, shown
 from bench.plugins.naming import is_own
 from bench.progress import SILENT, Progress
@@ -24,7 +25,6 @@ from bench.training.curricula import CURRICULA
 from bench.training.example_norms import parameters_without_a_rule
 from bench.training.inner import Inner, inner_attack, threats
 from bench.training.losses import Objective
-from bench.training.methods import method_row
 from bench.training.optimizers import create_optimizer, freeze, rate_share, warmed_up
 from bench.training.outer import OUTERS, Outer, OwnOuter, perturbed_weights
 from bench.training.settings import PLUGINS, TrainSettings
@@ -94,7 +94,7 @@ class Stepper:
         rows = -(-settings.batch_size // cluster.size)
         inner = self.inner(self.threats[0])
         passes = 2 * inner.threat.steps * rows * self._updates if inner else 0
-        attacked = bool(settings.eps) or method_row(settings.method).curriculum != "none"
+        attacked = bool(settings.eps) or method_named(settings.method).curriculum is not None
         self.tuned = tuned = tune_for_training(
             model, x, passes, rows, progress, attacked=attacked, plain=settings.plain, capture=settings.capture
         )
@@ -113,7 +113,7 @@ class Stepper:
         if self.attack_model.channels_last:
             model.to(memory_format=torch.channels_last)
 
-        curriculum = CURRICULA[method_row(settings.method).curriculum]
+        curriculum = CURRICULA[method_named(settings.method).curriculum]
         self.curriculum = curriculum(settings, model, self.attack_model, x[0], classes, updates_per_epoch, cluster)
         patch_dtype = None if tuned.dtype == torch.float32 else tuned.dtype
         self.outer: Outer = (

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from bench.errors import Diverged
 from bench.hardware.cluster import Cluster
+from bench.methods import method_named
 from bench.norms import NORMS
 from bench.records.run import History
-from bench.training.methods import method_row
 from bench.training.settings import TrainSettings
 
 # Looking at the values makes the host wait for the device, so it is done only this often.
@@ -94,9 +94,9 @@ def idle_parts(settings: TrainSettings, history: History) -> list[str]:
     """A sentence for each of Friendly Training, AWP and ENGM that had no measurable effect in a finished run."""
     keys = ("simplified_by", "awp_rise", "clipped_share")
     moved, rise, clipped = (max(entry.get(key, 0) for entry in history) for key in keys)
-    radius, curriculum = settings.eps or NORMS[settings.norm].eps, method_row(settings.method).curriculum
+    radius, curriculum = settings.eps or NORMS[settings.norm].eps, method_named(settings.method).curriculum
     sentences = []
-    if curriculum != "none" and moved < _LEAST_SHARE_OF_RADIUS * radius:
+    if curriculum and moved < _LEAST_SHARE_OF_RADIUS * radius:
         sentences.append(
             f"Friendly Training had no measurable effect: it moved an input by {moved:.2g} on average, beside "
             f"{'a' if settings.eps else 'the usual'} radius of {radius:.2g}. Raise --{curriculum}-rate or --ft-ratio."

@@ -3,9 +3,9 @@ import torch
 
 from bench.attacks.modes import full_precision
 from bench.hardware import tuning
+from bench.methods import METHODS
 from bench.training.example_norms import NormMeter
 from bench.training.loop import train
-from bench.training.methods import METHODS
 from tests.training import oracles
 from tests.training.helpers import QUICK, batch, interrupt, network, stepper_for, take_step, weights
 from tests.training.oracles import flat

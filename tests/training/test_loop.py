@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from bench.cli.main import main
 from bench.data.loading import load_dataset
 from bench.errors import UsageError
+from bench.methods import METHODS
 from bench.models.sources import open_model
 from bench.records.run import Run
 from bench.training import loop
 from bench.training.feed import Feed
 from bench.training.loop import train
-from bench.training.methods import METHODS
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
 from tests.training.helpers import QUICK, QUICK_FLAGS, interrupt, weights, without_times

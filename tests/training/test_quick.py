@@ -6,10 +6,10 @@ from torch.nn import functional as F
 import bench
 from bench.attacks.attack_model import AttackModel
 from bench.data.loading import load_dataset
+from bench.methods import METHODS
 from bench.records.run import Run
 from bench.training import loop
 from bench.training.inner import inner_attack
-from bench.training.methods import METHODS
 from bench.training.settings import train_settings
 from tests.training.helpers import QUICK, batch, interrupt, network, stepper_for, take_step, weights
 

@@ -5,9 +5,9 @@ import pytest
 
 from bench.cli.main import main
 from bench.errors import UsageError
+from bench.methods import METHODS
 from bench.records.identity import defining
 from bench.records.run import Run
-from bench.training.methods import METHODS
 from bench.training.presets import paper_presets
 from bench.training.settings import train_settings
 from tests.training.helpers import QUICK_FLAGS

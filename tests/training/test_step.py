@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.training.methods import METHODS
+from bench.methods import METHODS
 from tests.training import oracles
 from tests.training.helpers import batch, network, stepper_for, take_step
 from tests.training.oracles import flat

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from bench.hardware.cluster import joined
-from bench.training.methods import METHODS
+from bench.methods import METHODS
 
 from .helpers import batch, network, stepper_for, take_step
 from .oracles import flat
