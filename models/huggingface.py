@@ -73,6 +73,17 @@ def open_hf_model(name: str) -> ModelSource:
     )
 
 
+def is_hf_folder(path: Path) -> bool:
+    """Say whether transformers saved a model and its image processor there."""
+    return (path / "config.json").is_file() and (path / "preprocessor_config.json").is_file()
+
+
+def hf_image_format(name: str) -> ImageFormat:
+    with _quietly(f"load {name}") as transformers:
+        processor = transformers.AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
+        return _preprocessing(processor, name)[0]
+
+
 def fresh_hf_network(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     with _quietly(f"build {name}"):
         settings = _settings(_place(name))

@@ -1,6 +1,7 @@
 """How a model wants image files resized and cropped."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from bench.errors import ModelError, UsageError
+from bench.records.run import Card
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,21 @@ class ImageFormat:
             options = {"crop_pct": self.crop_fraction, "crop_mode": self.crop_mode, "mean": self.border}
             resize = create_transform(self.size, interpolation=self.interpolation, normalize=False, **options)
         return resize
+
+
+def trained_format(card: Card) -> ImageFormat | None:
+    """Give the way in which a checkpoint's training images were resized, if they were."""
+    if card.training is None:
+        return None
+    stored, side = card.training.image_format, card.training.settings.get("image_size")
+    if stored:
+        image_format = ImageFormat(**stored).at((3, side, side)) if side else ImageFormat(**stored)
+    elif side:
+        image_format = ImageFormat((3, side, side))
+    else:
+        return None
+    # Arrays are never resized, whatever the settings say.
+    return image_format if math.prod(image_format.size) == math.prod(card.shape) else None
 
 
 def processed(processor: Any, image: Image) -> Tensor:

@@ -74,6 +74,17 @@ def open_timm_model(name: str) -> ModelSource:
     )
 
 
+def timm_image_format(name: str) -> ImageFormat | None:
+    """Look up how a pretrained model has images resized, in the table that comes with timm."""
+    import timm
+
+    try:
+        config = timm.models.get_pretrained_cfg(_known_name(name))
+    except RuntimeError as error:
+        raise ModelError(f"timm has no pretrained weights for {name} ({cause(error)}).") from error
+    return ImageFormat.from_timm(config.to_dict()) if config else None
+
+
 def imagenet_names() -> list[str]:
     """ImageNet-1k's classes by label, each with its synonyms."""
     from timm.data import ImageNetInfo

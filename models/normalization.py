@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bench.errors import BenchError, ModelError
-from bench.models.outputs import as_rows, failure, tensors_in
+from bench.models.outputs import as_rows, failure, tensors_in, with_finite_masks
 from bench.wording import did_you_mean, dimensions
 
 fx.wrap("as_rows")  # it looks at shapes, which a trace cannot
@@ -89,6 +89,7 @@ class Calling:
     sigmoid: bool = False  # its one output is a probability
     needs_gradients: bool = False  # it differentiates inside its forward pass
     needs_two: bool = False  # it fails on a batch of one
+    masks_classes: bool = False  # it rules out some classes with logits such as −inf
 
 
 class Normalized(nn.Module):
@@ -114,7 +115,8 @@ class Normalized(nn.Module):
             return self.forward(torch.cat([x, x]))[:1]
         try:
             output = self.output((x - self.mean) / self.std if self.shifts else x)
-            return as_rows(output if isinstance(output, Tensor) else self._logits_in(output), x, self.calling.sigmoid)
+            logits = as_rows(output if isinstance(output, Tensor) else self._logits_in(output), x, self.calling.sigmoid)
+            return with_finite_masks(logits) if self.calling.masks_classes else logits
         except BenchError:
             raise
         except Exception as error:

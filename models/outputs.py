@@ -1,5 +1,6 @@
 """Finding one row of logits for each example in whatever a network returns."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from bench.errors import RunError, out_of_memory
 from bench.wording import cause, dimensions
 
 LOGIT_NAMES = ("logits", "logit", "class_logits", "cls_logits")
+_MASK = -1e8  # Networks rule a class out with −inf, −1e9 or the lowest float.
+_LARGEST_ORDINARY_LOGIT = 1e6
+_BELOW_THE_REST = 30  # A logit this far below all others has a probability that fp32 cannot add to theirs.
 
 
 class ModelFailure(RunError):
@@ -56,3 +60,19 @@ def as_rows(logits: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
     if logits.ndim == 2 and logits.shape[1] == 1:
         return torch.cat([1 - logits if sigmoid else torch.zeros_like(logits), logits], 1)
     return logits
+
+
+def has_masked_classes(logits: Tensor) -> bool:
+    """Say whether the network rules out some classes, and does not merely have huge logits."""
+    masked = logits <= _MASK
+    return bool(masked.any()) and bool((logits[~masked].abs() < _LARGEST_ORDINARY_LOGIT).all())
+
+
+def with_finite_masks(logits: Tensor) -> Tensor:
+    """Put each masked class just below the others. The answers stay, and losses and attacks meet no infinity.
+
+    A row in which every class is masked stays infinite, so that it is refused.
+    """
+    masked = logits <= _MASK
+    lowest = logits.masked_fill(masked, math.inf).amin(1, keepdim=True)
+    return torch.where(masked, lowest - _BELOW_THE_REST, logits)

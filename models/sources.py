@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from bench.errors import ModelError
 from bench.models.checkpoint import unpacked_state
-from bench.models.heads import resize_last_layer
-from bench.models.huggingface import filled_hf_network, holds_hf_network, open_hf_model
+from bench.models.heads import resize_head
+from bench.models.huggingface import filled_hf_network, holds_hf_network, is_hf_folder, open_hf_model
+from bench.models.image_format import trained_format
 from bench.models.libraries import open_timm_model
 from bench.models.model_source import Images, ModelSource
 from bench.models.normalization import NONE, Normalization
@@ -56,6 +57,8 @@ def open_model(
         raise ModelError(f"{source} is an architecture. Give a file of its weights, and --arch {source}.")
     path = Path(source).expanduser()
     if not is_hub_model(source) and (not name or path.exists() or not plugin_in(source)):
+        if not (arch or key) and is_hf_folder(path):
+            return open_hf_model(str(path))
         return _open_file(path, arch, key, trust_pickle, trust_code)
     if key or arch not in (None, source):
         raise ModelError(f"--arch and --key are for checkpoint files; {source} brings its own network.")
@@ -130,7 +133,7 @@ def _open_ours(path: Path, weights: Weights, card: Card, arch: str | None, trust
         return _filled(chosen, card.shape, card.classes, unpacked_state(weights), path, notices), chosen
 
     normalization = Normalization(card.normalization.mean, card.normalization.std)
-    return ModelSource(path.stem, load, card, normalization, notices=notices, code_sha256=code)
+    return ModelSource(path.stem, load, card, normalization, trained_format(card), notices=notices, code_sha256=code)
 
 
 def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[str]) -> ModelSource:
@@ -181,7 +184,7 @@ def _filled(
         network = build_network(arch, shape, stored)
     if is_user_code(arch) and len(outputs := resized_layers(network, weights)) == 1:  # fine-tuned on other classes
         with contextlib.suppress(Exception):  # loading then names the keys
-            resize_last_layer(network, shape, *outputs)
+            resize_head(network, shape, *outputs)
     try:
         load_weights(network.float(), weights)
     except ModelError as error:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import pickle
 import re
 import sys
@@ -27,6 +26,7 @@ from bench.models.state_dicts import Weights
 from bench.plugins.projects import Project
 from bench.plugins.user_code import load_callable, project_of
 from bench.records.run import Card
+from bench.records.weight_folders import weight_files
 from bench.wording import cause, did_you_mean, listing
 
 _TOP = "."
@@ -37,19 +37,36 @@ _RESAVE = f"{_WEIGHTS_ALONE}, or pass --trust-pickle if you trust its author"
 
 
 def read_file(path: Path, trust_pickle: bool, code: str | None = None) -> tuple[Any, Card | None]:
-    """What the file holds, on the CPU, and its card if it is one of ours. The content decides, not the extension.
+    """Return what a file or a set of shards holds, on the CPU, and its card if bench wrote it.
 
     `code` is a FILE.py:callable whose file defines the classes that a trusted pickle names.
     """
-    if path.name.endswith(".index.json"):
-        return _read_shards(path), None
+    files = weight_files(path)
+    if len(files) == 1:
+        return _read_one_file(files[0], trust_pickle, code)
+    weights: Weights = {}
+    for shard in files:
+        weights |= _read_one_file(shard, trust_pickle=False, code=None)[0]
+    return weights, None
+
+
+def card_of(path: Path) -> Card | None:
+    """Read only the card of a checkpoint. None if bench did not write it, or if it cannot be read."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return read_card(file.metadata() or {}, str(path))
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def _read_one_file(path: Path, trust_pickle: bool, code: str | None) -> tuple[Any, Card | None]:
+    """The content decides how a file is read, and not its extension."""
     check_is_checkpoint(path)
     if _is_safetensors(_head(path)):
         try:
             with safetensors.safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in list(file.keys())}, read_card(
-                    file.metadata() or {}, str(path)
-                )
+                weights = {name: file.get_tensor(name) for name in list(file.keys())}
+                return weights, read_card(file.metadata() or {}, str(path))
         except safetensors.SafetensorError as error:
             raise ModelError(f"{path} is truncated or damaged ({cause(error)}).") from error
     if (program := program_kind(path)) and not trust_pickle:
@@ -66,19 +83,6 @@ def read_file(path: Path, trust_pickle: bool, code: str | None = None) -> tuple[
                 return torch.load(stream, "cpu", _pickle_with_main(code), weights_only=False), None
     except Exception as error:
         raise explain_load_failure(error, str(path)) from error
-
-
-def _read_shards(index: Path) -> Weights:
-    """The files that the index lists, which must lie beside it."""
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        elsewhere = [name for name in names if Path(name).name != name or name.endswith(".json")]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"Cannot read {index} as an index of shards ({cause(error)}).") from error
-    if elsewhere:
-        raise ModelError(f"{index} lists {elsewhere[0]}, which is no shard in its own folder.")
-    shards = (read_file(index.with_name(name), trust_pickle=False)[0] for name in names)
-    return {key: tensor for shard in shards for key, tensor in shard.items()}
 
 
 def find_weights(content: Any, key: str | None, file: str) -> tuple[Weights | nn.Module, list[str]]:

@@ -26,6 +26,7 @@ from bench.opening.fitting import Fit, fitted
 from bench.opening.probing import probe_training
 from bench.progress import SILENT, Progress
 from bench.records.run import Run, weights_file
+from bench.records.weight_folders import is_model_folder
 
 _CIFAR = (3, 32, 32)
 _VALUES_TO_FIND_NORMALIZATION = 2**25
@@ -158,7 +159,7 @@ def load(
 
     The keywords are those of `bench eval`, for a file that we did not write. `shape` is one input's (3×32×32).
     """
-    if (folder := Path(path).expanduser()).is_dir():
+    if (folder := Path(path).expanduser()).is_dir() and not is_model_folder(folder):
         Run(folder).config()
         path = weights_file(folder)
     with own_random_state(cpu := torch.device("cpu")), torch.inference_mode(False):

@@ -13,7 +13,7 @@ from bench.attacks.attack_model import are_probabilities
 from bench.errors import ModelError, out_of_memory
 from bench.hardware.devices import own_random_state
 from bench.models.normalization import NONE, Calling, Normalized
-from bench.models.outputs import LOGIT_NAMES, as_rows, failure, own_cause, tensors_in
+from bench.models.outputs import LOGIT_NAMES, as_rows, failure, has_masked_classes, own_cause, tensors_in
 from bench.wording import dimensions
 
 _COMMON_SHAPES = [(3, 32, 32), (1, 28, 28), (3, 64, 64), (3, 96, 96), (3, 224, 224), (1, 8, 8), (784,), (3072,)]
@@ -60,6 +60,7 @@ def probe(network: nn.Module, name: str, x: Tensor, classes: int, *, hint: bool 
         notices.append(f"The model has one output: above {0.5 if sigmoid else 0} means class 1, and otherwise class 0.")
     needs_two = len(x) > 1 and not _gives_logits(network, calling, x[:1])
     calling = replace(calling, place=place, place_in_training=place, sigmoid=sigmoid, needs_two=needs_two)
+    calling = replace(calling, masks_classes=has_masked_classes(found[place]))
     return Probed(calling, max(2, found[place].shape[1]), notices, single)
 
 
@@ -81,7 +82,9 @@ def probe_training(network: nn.Module, probed: Probed, x: Tensor) -> Probed:
     place = _same_as_in_evaluation(network, calling, x, list(found)) or _likeliest(found, probed.outputs)
     notice = f"In training the model returns {_described(output)}: the loss is computed from '{place}' alone."
     notices = [notice] if len(tensors_in(output)) > 1 else probed.notices
-    return replace(probed, calling=replace(calling, place_in_training=place), notices=notices)
+    masks_classes = calling.masks_classes or has_masked_classes(found[place])
+    calling = replace(calling, place_in_training=place, masks_classes=masks_classes)
+    return replace(probed, calling=calling, notices=notices)
 
 
 def _first_output(network: nn.Module, calling: Calling, x: Tensor) -> tuple[Calling, Any]:

@@ -1,5 +1,8 @@
 """The network that a run starts from."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import torch
 
 from bench.data.split import Dataset
@@ -10,6 +13,7 @@ from bench.models.sources import open_model
 from bench.opening.model import fresh_source, open_on_data
 from bench.progress import Progress
 from bench.records.run import Card, InputStatistics, weights_file
+from bench.records.weight_folders import is_model_folder
 from bench.training.feed import Feed
 from bench.training.settings import TrainSettings
 
@@ -17,10 +21,15 @@ from bench.training.settings import TrainSettings
 def initial_source(settings: TrainSettings) -> ModelSource:
     if settings.init is None:
         return fresh_source(settings.arch)
-    start = weights_file(settings.init)
-    if not start.exists():  # a name on a hub brings its own network
-        return open_model(settings.init)
-    return open_model(str(start), arch=settings.arch, trust_code=settings.trust_code)
+    path = Path(settings.init).expanduser()
+    start = path if is_model_folder(path) else weights_file(path)
+    if start.exists():
+        source = open_model(str(start), arch=settings.arch, trust_code=settings.trust_code)
+    else:
+        source = open_model(settings.init)  # A name on a hub brings its own network.
+    if source.image_format and (side := settings.image_size):
+        source = replace(source, image_format=source.image_format.at((3, side, side)))
+    return source
 
 
 def initial_model(

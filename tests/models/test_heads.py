@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 from bench.errors import ModelError
-from bench.models.heads import with_new_head
+from bench.models.heads import head_parameters, with_new_head
 from bench.models.registry import build_network
 
 IMAGE = (3, 32, 32)
@@ -44,3 +46,35 @@ def test_a_head_that_cannot_be_found_is_explained(repository):
     Path("net.py").write_text(CODE)
     with pytest.raises(ModelError, match="num_classes"):
         with_new_head(build_network("net.py:fixed_and_normed", IMAGE, 3), "net.py:fixed_and_normed", IMAGE, 7)
+
+
+class Cosine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classifier, self.scale = nn.Linear(8, 3, bias=False), nn.Parameter(torch.ones(1, 3))
+        self.trunk = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+
+    def forward(self, x):
+        prototypes = F.normalize(self.classifier.weight)  # before the trunk runs
+        return self.scale * F.linear(F.normalize(self.trunk(x)), prototypes)
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.first, self.second, self.unused = (nn.Linear(4, width) for width in (4, 3, 3, 5))
+
+    def forward(self, x):
+        with torch.no_grad():
+            features = x + self.trunk(x)
+        logits = torch.empty(len(x), 3)
+        logits[:] = (self.first(features) + self.second(features)) / 2
+        return self.unused(features), logits
+
+
+@pytest.mark.parametrize(("kind", "head"), [(Cosine, ("classifier", "scale")), (Distilled, ("first", "second"))])
+def test_the_head_is_what_the_inputs_meet_last(kind, head):
+    network = kind()
+    found = head_parameters(network, torch.rand(2, 4))
+    assert found == {parameter for name, parameter in network.named_parameters() if name.startswith(head)}
+    assert network.training
