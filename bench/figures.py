@@ -52,7 +52,7 @@ def image_sheet(path: Path, title: str, rows: dict[str, tuple[Tensor, list[str]]
             pixels = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
             # With no interpolation, a PDF holds the very pixels at any size.
             panel.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1, interpolation="none")
-            panel.set_title(caption, fontsize=9, parse_math=False)
+            panel.set_title(caption, fontsize=9)
     save_figure(path, figure, title, pdf=pdf)
 
 
@@ -64,6 +64,17 @@ def stretched(change: Tensor) -> Tensor:
 def save_figure(path: Path, figure: Figure, title: str, *, pdf: bool = True) -> None:
     """As a PNG, and for a paper as a PDF beside it."""
     figure.suptitle(title, parse_math=False)
+    # Titles and labels may hold users' text, in which dollar signs start no formula. Log axes' ticks are formulas.
+    for panel in figure.axes:
+        legend = panel.get_legend()
+        for text in [
+            panel.title,
+            panel.xaxis.label,
+            panel.yaxis.label,
+            *panel.texts,
+            *(legend.texts if legend else []),
+        ]:
+            text.set_parse_math(False)
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
     if pdf:

@@ -112,7 +112,7 @@ def _grids(table: Table, width: int) -> Iterator[rich.table.Table]:
     folds = [not column.numeric and size > NAME for column, size in zip(columns, widths, strict=True)]
     needs = [gap + (NAME if fold else size) for fold, size in zip(folds, widths, strict=True)]
 
-    first_figure = next(index for index, column in enumerate(columns) if index and column.numeric)
+    first_figure = next((index for index, column in enumerate(columns) if index and column.numeric), 1)
     parts = [list(range(first_figure + 1))]
     for index in range(first_figure + 1, len(columns)):
         if sum(needs[shown] for shown in [*parts[-1], index]) - gap > width:

@@ -10,12 +10,12 @@ from jinja2 import Environment, StrictUndefined
 
 from bench.leaderboards.boards import Board
 from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, weakest_first
+from bench.leaderboards.render.commands import commands_of
 from bench.leaderboards.render.documents import ESCAPES
 from bench.leaderboards.render.plots import Style, board_plots, differences_plot, history_curve, row_styles
 from bench.leaderboards.render.profile import by_class, threat_tables, worst_class
 from bench.leaderboards.render.published import published_tables
 from bench.leaderboards.render.ranking import further_tables, ranking_table
-from bench.leaderboards.render.summary import commands_of
 from bench.leaderboards.render.table import heading
 from bench.leaderboards.render.verdicts import answer, baseline_table
 from bench.leaderboards.rows import Row
@@ -62,12 +62,12 @@ def _whole_scores(board: Board, row: Row) -> dict[str, Score]:
     return {key: score for key in keys if (score := row.score_on(key, board.examples))}
 
 
-def _commands_of(row: Row) -> dict[str, Any]:
-    seeds = list(map(commands_of, row.checkpoints))
+def _commands_of(board: Board, row: Row) -> dict[str, Any]:
+    seeds = [commands_of(board, seed) for seed in row.checkpoints]
     return {
-        "text": "\n".join(own.text for own in seeds),
+        "text": "\n".join(line for seed in seeds for line in seed.lines),
         "files": list(dict.fromkeys(file for own in seeds for file in own.files)),
-        "notes": list(dict.fromkeys(own.note for own in seeds if own.note)),
+        "notes": list(dict.fromkeys(note for seed in seeds for note in seed.notes)),
     }
 
 

@@ -7,6 +7,7 @@ from statistics import fmean, median
 
 from bench.leaderboards.boards import Board, per_board
 from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, Checkpoint, grouped
+from bench.leaderboards.render.known_data import known_data
 from bench.leaderboards.render.table import (
     MISSING,
     Column,
@@ -26,12 +27,6 @@ from bench.wording import counted
 
 _MOST_CLASSES = 10
 WORST = "worst"
-# For files that hold a well-known test set without its classes' names, by the hash of its images and labels.
-_CLASS_NAMES = {
-    "5636e76fe907413f2ec2c8fab05b59619848808c777c369596661c4ee6c96cba": (
-        "airplane automobile bird cat deer dog frog horse ship truck"
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,8 @@ def by_class(board: Board) -> dict[Row, dict[str, Score]]:
     if not results:
         return {}
     source = max(results, key=lambda result: result.class_names or [])
-    names = source.class_names or _CLASS_NAMES.get(board.data_sha256, "").split()
+    known = known_data(board)
+    names = source.class_names or (known.class_names if known and known.test_sha256 == board.data_sha256 else [])
     members, key = class_members(source.labels or "", names), board.ranked_by or BEST_KNOWN
     return {row: class_scores([own.outcomes[key] for own in row.checkpoints], members) for row in board.rows}
 

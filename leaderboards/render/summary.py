@@ -5,7 +5,7 @@ import io
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from bench.leaderboards.boards import Board
@@ -19,36 +19,19 @@ from bench.leaderboards.checkpoints import (
     Checkpoint,
     weakest_first,
 )
+from bench.leaderboards.render.commands import commands_of
 from bench.leaderboards.render.profile import WORST, across_threats, by_class, by_corruptions, worst_class
 from bench.leaderboards.render.published import published_tables
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import digest, plain, radius, slug
 from bench.norms import NORMS
-from bench.plugins.naming import plugin_in
 from bench.records.intervals import Spread, count_ones, spread
-from bench.records.run import Invocation
 from bench.wording import counted
 
 FORMAT = 1
 KIND = "bench-leaderboard"
 ENTRY_SIGNATURE = "Measured with robustness-bench"
 _ALWAYS = (CLEAN, PGD, FAST, AUTOATTACK, BEST_KNOWN)  # columns of the CSV, whether or not they ran
-
-
-# Files that hold a named data set, by the hash of their training examples. Our CIFAR-10 results were trained on one.
-_COPIES = {"59c87f654737ece29800cd6415e894f6f887fdc5591dfa7de29ce0618fdba5f7": "cifar10"}
-
-
-@dataclass(frozen=True)
-class Commands:
-    train: str | None
-    evaluations: list[str]
-    files: list[str]  # of the user's, which they read
-    note: str
-
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, [self.train, *self.evaluations]))
 
 
 def summarise(boards: Sequence[Board]) -> dict[str, Any]:
@@ -176,7 +159,7 @@ def _row(board: Board, row: Row) -> dict[str, Any]:
                 "eval_commands": commands.evaluations,
                 "needs": commands.files,
             }
-            for own, commands in zip(row.checkpoints, map(commands_of, row.checkpoints), strict=True)
+            for own, commands in ((seed, commands_of(board, seed)) for seed in row.checkpoints)
         ],
     }
 
@@ -308,31 +291,3 @@ def _entry(board: Board, checkpoint: Checkpoint) -> dict[str, Any]:
         "unreliable": bool(checkpoint.flags),
     }
     return fields | ({"external": best_known} if float(best_known) < float(autoattack) else {})
-
-
-def commands_of(checkpoint: Checkpoint) -> Commands:
-    """As they would be typed in an empty folder."""
-    run, results = checkpoint.training, sorted(checkpoint.results, key=lambda result: result.command)
-    in_python = [f"# In Python: {result.command}" for result in results if not result.invocation]
-    evaluations = [(result.model.source, result.invocation) for result in results if result.invocation]
-    train, note, files = None, "", [source for source, _ in evaluations if ":" not in source or plugin_in(source)]
-    if run and (typed := run.invocation):
-        folder, files = f"runs/{slug(checkpoint.name)}-{checkpoint.model.sha256[:6]}", []
-        evaluations = [(folder, own) for _, own in evaluations]
-        if (named := _COPIES.get(run.data_sha256)) and (copy := typed.flags.get("data")) != named:
-            typed, evaluations = (
-                _reading(typed, copy, named),
-                [(folder, _reading(e, copy, named)) for _, e in evaluations],
-            )
-            note = (
-                f"The run read a shuffled copy of {named}, so these give weights that differ as another seed's would."
-            )
-        train, files = replace(typed, flags=typed.flags | {"out": folder}).line("bench", "train"), typed.files
-    lines = [own.line("bench", "eval", source) for source, own in evaluations] + in_python
-    files = [*files, *(file for _, own in evaluations for file in own.files)]
-    return Commands(train, list(dict.fromkeys(lines)), list(dict.fromkeys(files)), note)
-
-
-def _reading(typed: Invocation, copy: object, named: str) -> Invocation:
-    flags = typed.flags | ({"data": named} if typed.flags.get("data") == copy else {})
-    return Invocation(flags, [file for file in typed.files if file != copy])

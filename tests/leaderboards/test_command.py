@@ -13,7 +13,7 @@ from bench.cli import leaderboard as command
 from bench.errors import ResultError, UsageError
 from bench.leaderboards.generating import leaderboard
 from bench.leaderboards.study import Study, remember
-from bench.records.result import Flag
+from bench.records.result import Claim, Flag
 from tests.leaderboards.synthetic import ones, result, save, sweep, training
 
 
@@ -139,6 +139,11 @@ def test_the_terminal_loses_no_figure(tmp_path, width):
     assert "…" not in text and "\x1b" not in text
     for figure in ["[red]", "100.00", "63.64", "54.55", "28.0–78.7", "66.67", "28.57", "13 min", "ENGM-fast"]:
         assert figure in text
+
+
+def test_a_table_of_words_alone_reaches_the_terminal(tmp_path, capsys):
+    assert run(save(tmp_path, replace(result(), claim=Claim(99, "refuted")))) == 0
+    assert "99: refuted" in capsys.readouterr().out
 
 
 def three_recipes(folder):
