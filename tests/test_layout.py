@@ -10,8 +10,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LINKED = ("attacks", "models", "leaderboards")
 # Any folder may import these modules, because they import only each other.
-LEAF_NAMES = ("errors", "wording", "norms", "suites", "files", "row_words", "plugins.naming")
-LEAVES = tuple(f"bench.{name}." for name in LEAF_NAMES)
+LEAF_NAMES = ("errors", "wording", "norms", "suites", "files", "plugins.naming")
+# Any folder may import these too. Loading them loads more than the leaves, but no torch.
+SHARED_NAMES = ("records", "plugins", "figures", "methods", "row_words")
 
 
 def imports(folder):
@@ -42,12 +43,12 @@ def imports(folder):
 def test_imports_go_one_way(folder, forbidden):
     names = set(imports(folder))
     assert names
-    allowed = (*LEAVES, "bench.records.", "bench.plugins.", "bench.figures.", f"bench.{Path(folder).name}.")
+    allowed = tuple(f"bench.{name}." for name in (*LEAF_NAMES, *SHARED_NAMES, Path(folder).name))
     assert not [name for name in names if name.startswith(forbidden) and not name.startswith(allowed)]
 
 
 def test_the_modules_that_any_folder_may_import_load_nothing_else():
-    modules = [f"bench.{name}" for name in LEAF_NAMES if (ROOT / "bench" / f"{name.replace('.', '/')}.py").exists()]
+    modules = [f"bench.{name}" for name in LEAF_NAMES]
     script = f"import sys, {', '.join(modules)}; print(*(m for m in sys.modules if m.startswith(('bench.', 'torch'))))"
     loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert sorted(loaded.split()) == sorted([*modules, "bench.plugins"])
