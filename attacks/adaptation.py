@@ -12,10 +12,10 @@ from bench.attacks.attack_model import AttackModel, Network, are_probabilities, 
 from bench.attacks.modes import seeded
 from bench.attacks.searches import gradient_search
 from bench.attacks.surrogates import InnerLogits, Surrogate
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
 from bench.errors import out_of_memory
-from bench.norms import length, unit
+from bench.threats import Threat
+from bench.threats.tensors import length, unit
 
 Response = tuple[Tensor, Tensor]
 _COMPARED, _STEPS = 16, 10
@@ -41,7 +41,7 @@ def looks_ordinary(model: Network, plain: AttackModel, threat: Threat, x: Tensor
     move, and leads uphill, about as far as one that goes around everything between the layers.
     """
     with seeded(1):
-        point = threat.project(x + threat.start(x), x)
+        point = threat.random_point(x)
         near = threat.project(point + 0.05 * threat.start(x), x)
     logits, gradient = plain.gradient(point, lambda logits: _toward_the_next(logits, logits.argmax(1)))
     y, gradient, top = logits.argmax(1), unit(gradient), logits.softmax(1).amax(1)
@@ -62,7 +62,7 @@ def looks_ordinary(model: Network, plain: AttackModel, threat: Threat, x: Tensor
         return False
 
     def rise(gradient: Tensor) -> Tensor:
-        moved = threat.project(point + 0.5 * threat.eps * threat.stride(gradient, x), x)
+        moved = threat.project(point + 0.5 * threat.radius * threat.stride(gradient, x), x)
         return ((plain.logits(moved) - logits) * _toward_the_next(logits, y)).sum(1)
 
     own = rise(gradient)
@@ -77,7 +77,7 @@ def adapt(model: Network, plain: AttackModel, verifier: Verifier, threat: Threat
     plain = on_logits(plain, x)
     few, their_labels = x[: min(_COMPARED, verifier.rows)], y[: min(_COMPARED, verifier.rows)]
     logits, gradient = _response(plain, few, their_labels)
-    stepped = threat.project(few + threat.eps * threat.stride(gradient, few), few)
+    stepped = threat.project(few + threat.radius * threat.stride(gradient, few), few)
     attack_models, responses = {Surrogate(): plain}, [_response(plain, stepped, their_labels)]
     for surrogate, attack_model, response in _surrogates(
         model, threat, verifier.rows, stepped, their_labels, logits.shape[1]
@@ -167,5 +167,5 @@ def _progress(attack_model: AttackModel, verifier: Verifier, threat: Threat, x: 
 
     with seeded(0):
         change = attack_model.in_batches(search, x, y)[0] - x
-        wrong = [verifier.logits((x + 2**size * change).clamp(0, 1)).argmax(1) != y for size in _SIZES]
+        wrong = [verifier.logits(threat.clip(x + 2**size * change)).argmax(1) != y for size in _SIZES]
     return float(torch.stack(wrong).float().sum(0).mean()) * (_SIZES[1] - _SIZES[0])

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bench.attacks.attack_model import AttackModel, Tensors
+from bench.attacks.output_gradients import score, toward_success
 from bench.attacks.pgd import keep_better
 from bench.attacks.searches import random_windows
-from bench.attacks.threat import Threat
-from bench.norms import per_example
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 
 # A softened ReLU's slope is a sigmoid. Its width is given in units of how far the ball moves that very unit.
 _WIDTHS_AT_FIRST, _WIDTH_AT_LAST = (0.3, 3.0), 0.03
@@ -68,7 +69,7 @@ def evolved_search(
     search = partial(annealed_search, attack_model, threat, _FOUNDER_STEPS, generator)
     points, scores = attack_model.in_batches(search, x[founders], y[founders], rivals[founders], starts)
     points = torch.cat([point, points]).unflatten(0, (POPULATION, -1))
-    scores = torch.cat([threat.score(attack_model.logits(point), y, rivals), scores]).view(POPULATION, -1)
+    scores = torch.cat([score(threat, attack_model.logits(point), y, rivals), scores]).view(POPULATION, -1)
     breed = partial(_children, attack_model, threat, generator)
     for generation in range(generations):
         if generation % 4 == 0 and not len(open_pairs := (scores.amax(0) <= 0).nonzero()[:, 0]):
@@ -124,7 +125,7 @@ def _anneal(
     progress = torch.linspace(0, 1, steps, device=x.device)[:, None]
     sharpness = 1 / (first_widths * (_WIDTH_AT_LAST / first_widths) ** (2 * progress))
     first_step = reach.flatten(1).amax(1).clamp_min(_LAST_STEP)
-    sizes = threat.eps * first_step * (_LAST_STEP / first_step) ** (progress**2.5)
+    sizes = threat.radius * first_step * (_LAST_STEP / first_step) ** (progress**2.5)
     free, scales = (reach > 0).to(x.dtype), _unit_scales(attack_model, threat, x, generator)
     state: Tensors = (point, torch.zeros_like(x), point, x.new_full(y.shape, -torch.inf))
     for step in range(steps):
@@ -151,20 +152,20 @@ def _step(
         leaf = point.detach().requires_grad_()
         with _SoftRelus(*softening) if softening else nullcontext():
             logits = attack_model.forward(leaf)
-    output_gradient = threat.output_gradient(logits.detach(), y, rivals)
+    output_gradient = toward_success(threat, logits.detach(), y, rivals)
     if logits.requires_grad:
         momentum = momentum.lerp(
             torch.autograd.grad(logits, leaf, output_gradient, materialize_grads=True)[0].nan_to_num(), 0.5
         )
     moved = threat.project(point.addcmul(threat.stride(momentum * free, x), per_example(size, x)), x)
-    return moved, momentum, *keep_better(best, best_score, point, threat.score(logits.detach(), y, rivals))
+    return moved, momentum, *keep_better(best, best_score, point, score(threat, logits.detach(), y, rivals))
 
 
 def _unit_scales(attack_model: AttackModel, threat: Threat, x: Tensor, generator: torch.Generator) -> list[Tensor]:
     """For each ReLU, the inverse of how much its inputs vary over the edge of the ball."""
     spreads = _Spreads()
     for _ in range(_SAMPLES):
-        point = threat.geometry.stirred(x, threat.eps, generator)
+        point = threat.stirred(x, generator)
         with spreads:
             attack_model.logits(point)
     return [(squares / _SAMPLES).rsqrt_().clamp_max_(1e6) for squares in spreads.squares]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from bench.attacks.attack_model import AttackModel, Network, Tensors
-from bench.attacks.threat import Threat
 from bench.errors import AttackError
-from bench.norms import peak
+from bench.threats import Threat
+from bench.threats.tensors import peak
 
 _STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
 _RAND = ("apgd-ce", "apgd-dlr")
@@ -33,8 +33,8 @@ def is_standard(classes: int) -> bool:
 
 
 def check_norm(threat: Threat) -> None:
-    if threat.geometry.peer_name is None:
-        raise AttackError(f"AutoAttack has no {threat.geometry.symbol} version. Use --suite fast.")
+    if threat.peer_name is None:
+        raise AttackError(f"AutoAttack has no {threat.symbol} version. Use --suite fast.")
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ def run_stage(
     from pyautoattack import AutoAttack, checks
 
     shape = tuple(x.shape[1:])
-    mask = canvas(shape, threat.geometry.smallest_side_for_square if stage == "square" else 1)
+    mask = canvas(shape, threat.square_tiles if stage == "square" else 1)
     places = None if mask.all() else mask.flatten().nonzero()[:, 0].to(x.device)
 
     def inputs(images: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def run_stage(
             return logits + 0 * images.flatten(1)[:, :1]  # a model that cuts the graph has zero gradients
         return logits.clone()  # AutoAttack edits logits in place
 
-    norm, version = threat.geometry.peer_name, "rand" if random else "standard"
+    norm, version = threat.peer_name, "rand" if random else "standard"
     attack = AutoAttack(model, norm=norm, eps=threat.eps, seed=seed, device=x.device, version=version)
     attack.attacks_to_run = [stage]
     for targeted in (attack.apgd_targeted, attack.fab):

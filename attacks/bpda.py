@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bench.norms import nonzero
+from bench.threats.tensors import nonzero
 
 _KINDS = {
     "weighted": r"conv(_transpose)?\dd|linear",

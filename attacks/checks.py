@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from bench.attacks.attack_model import AttackModel, are_probabilities
 from bench.attacks.pgd import until_broken
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
+from bench.threats import Threat
 
 Flags = dict[str, str]
 FEWEST_BREAKS = 4  # that can show PGD to be undercut
@@ -53,7 +53,8 @@ def check_gradients(
     """On a few examples that the model classifies correctly. `plain` runs the model itself."""
 
     def survivors(eps: float, steps: int, x: Tensor, y: Tensor) -> Tensor:
-        wider = replace(threat, eps=eps, step=2.5 * eps / steps, steps=steps)
+        wider = replace(threat, eps=eps)
+        wider = replace(wider, step=2.5 * wider.radius / steps, steps=steps)
         return ~verifier.breaks(wider, until_broken(attack_model, verifier, wider, x, y, generator), x, y)
 
     flags = {}
@@ -67,7 +68,7 @@ def check_gradients(
             "look more robust than it is."
         )
 
-    everything = threat.geometry.diameter(x[0].numel())
+    everything = threat.largest_eps(x)
     left = survivors(everything, 10, x, y)
     if left.any() and (count := int(survivors(everything, 100, x[left], y[left]).sum())) > len(y) / 20:
         flags["unbounded_attack_fails"] = (
@@ -117,11 +118,11 @@ def check_accuracy(correct: int, examples: int, classes: int) -> Flags:
 
 
 def check_step(threat: Threat) -> Flags:
-    if threat.steps * threat.step >= threat.eps * (1 - 1e-6):
+    if threat.has_search or threat.steps * threat.step >= threat.radius * (1 - 1e-6):
         return {}
     return {
         "small_step": f"{threat.steps} steps of {threat.step:.3g} cannot reach the edge of a ball of radius "
-        f"{threat.eps:.3g}, so PGD overstates robustness: raise --step, or leave it out."
+        f"{threat.radius:.3g}, so PGD overstates robustness: raise --step, or leave it out."
     }
 
 
@@ -129,7 +130,7 @@ def check_undercut(threat: Threat, accuracy: float, survivors: int, broken: int)
     """PGD left `accuracy` percent correct, and a stronger search then broke `broken` of some of its `survivors`."""
     share = broken / max(survivors, 1)
     surely = share - math.sqrt(share * (1 - share) / max(survivors, 1))  # less a standard error
-    bars = _BY_FAR_IF_SPARSE if threat.geometry.sparse else _BY_FAR
+    bars = _BY_FAR_IF_SPARSE if threat.pgd_is_weak else _BY_FAR
     if broken < FEWEST_BREAKS or not any(surely >= least and surely * accuracy >= points for least, points in bars):
         return {}
     return {

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from bench.attacks import output_gradients
 from bench.attacks.attack_model import AttackModel, Tensors
-from bench.attacks.threat import TargetedThreat, Threat
-from bench.norms import nonzero
+from bench.attacks.output_gradients import toward_success
+from bench.threats import Threat
+from bench.threats.tensors import nonzero
 
 Weight = Callable[[Tensor], Tensor]  # of a draw, by its margin in units of the margins' spread
 _RIVALS = 3
@@ -50,10 +51,10 @@ def averaged_pgd(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor
     return attack_model.in_batches(search, x, threat.start(x, generator), y)[0]
 
 
-def targeted_expectation_attack(attack_model: AttackModel, threat: TargetedThreat, x: Tensor, goals: Tensor) -> Tensor:
+def targeted_expectation_attack(attack_model: AttackModel, threat: Threat, x: Tensor, goals: Tensor) -> Tensor:
     def search(x: Tensor, goals: Tensor) -> Tensors:
         rivals = ~output_gradients.is_class(attack_model.logits(x), goals)
-        return (_ascend(attack_model, threat, x, goals, rivals, x, 2 * threat.eps, 40, _PGD_DRAWS),)
+        return (_ascend(attack_model, threat, x, goals, rivals, x, 2 * threat.radius, 40, _PGD_DRAWS),)
 
     return attack_model.in_batches(search, x, goals)[0]
 
@@ -63,7 +64,7 @@ def _attack(attack_model: AttackModel, threat: Threat, effort: int, x: Tensor, y
     wrong, clean = ~output_gradients.is_class(logits, y), output_gradients.margin(logits, y)
     likeliest = logits.masked_fill(~wrong, -torch.inf).topk(min(_RIVALS, logits.shape[1] - 1)).indices
     aims = [wrong, *(output_gradients.is_class(logits, rival) for rival in likeliest.T if logits.shape[1] > 2)]
-    points = [_ascend(attack_model, threat, x, y, rivals, x, 2 * threat.eps, 12, 4 * effort) for rivals in aims]
+    points = [_ascend(attack_model, threat, x, y, rivals, x, 2 * threat.radius, 12, 4 * effort) for rivals in aims]
     drawn = torch.stack([_margins(attack_model, effort, point, y) for point in points])
     rows, best = torch.arange(len(x), device=x.device), drawn.mean(1).argmax(0)
     start, reached = torch.stack(points)[best, rows], drawn[best, :, rows]
@@ -94,7 +95,7 @@ def _refined(
     for weight, aim in zip(_WEIGHTS, (rivals, wrong), strict=True):
         by_margin = partial(_scaled, weight, spread)
         points.append(
-            _ascend(attack_model, threat, x, y, aim, points[-1], 0.5 * threat.eps, 20, 12 * effort, by_margin)
+            _ascend(attack_model, threat, x, y, aim, points[-1], 0.5 * threat.radius, 20, 12 * effort, by_margin)
         )
     fooled = [torch.sigmoid(2 * _margins(attack_model, effort, point, y) / spread).mean(0) for point in points]
     return torch.stack(points)[torch.stack(fooled).argmax(0), torch.arange(len(x), device=x.device)]
@@ -123,7 +124,7 @@ def _ascend(
     """Each draw is a call of its own, since a model may draw once for a whole batch."""
 
     def output_gradient(logits: Tensor) -> Tensor:
-        return threat.output_gradient(logits, y, rivals) * weight(output_gradients.margin(logits, y))[:, None]
+        return toward_success(threat, logits, y, rivals) * weight(output_gradients.margin(logits, y))[:, None]
 
     average = torch.zeros_like(x)
     for step in range(steps):

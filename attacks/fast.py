@@ -13,8 +13,8 @@ from bench.attacks.annealing import evolution_passes
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.pairs import Search
 from bench.attacks.rounds import Found, Rounds, Start
-from bench.attacks.threat import TargetedThreat, Threat
 from bench.attacks.verifier import Verifier
+from bench.threats import Threat
 
 _PROBED = 16
 # As shares of the margin gained. On a smooth model, restarts end this near, and a random search adds less than this.
@@ -40,9 +40,11 @@ def fast_attack(
 ) -> Found:
     """Attack examples that the model classifies correctly."""
     rounds = Rounds(attack_model, verifier, threat, x, y, generator)
+    if threat.has_search:
+        return rounds.by_the_threat()
     pairs = rounds.pairs
     rounds.screen()
-    if sparse := threat.geometry.sparse:
+    if sparse := threat.pgd_is_weak:
         _sparse_rounds(rounds)
     else:
         rounds.gradient(pairs.nearest(0.15), 25, rounds.inside)
@@ -78,13 +80,15 @@ def _sparse_rounds(rounds: Rounds) -> None:
 def targeted_attack(
     attack_model: AttackModel,
     verifier: Verifier,
-    threat: TargetedThreat,
+    threat: Threat,
     x: Tensor,
     goals: Tensor,
     generator: torch.Generator,
 ) -> Found:
     """Attack examples that are not yet in their goal class. With one pair each, the searches can be longer."""
     rounds = Rounds(attack_model, verifier, threat, x, goals, generator)
+    if threat.has_search:
+        return rounds.by_the_threat()
     pairs = rounds.pairs
     rounds.gradient(pairs.nearest(math.inf), 8, rounds.clean)
     rounds.gradient(pairs.nearest(1.5), 30, rounds.clean, narrowing=True)
@@ -100,6 +104,8 @@ def short_search(
 ) -> Tensor:
     """Which examples fall to the fast attack's first rounds and a brief random search: a second opinion on PGD."""
     rounds = Rounds(attack_model, verifier, threat, x, y, generator)
+    if threat.has_search:
+        return rounds.by_the_threat().broken
     rounds.screen()
     rounds.gradient_free(rounds.pairs.nearest(math.inf, min(_PROBED, len(x) // 4)), 40, rounds.pairs.best_points)
     return rounds.found().broken
@@ -161,6 +167,8 @@ def deep_attack(
     """Attack examples that the model classifies correctly, with at most `budget` passes on each."""
     rounds = _BudgetedRounds(attack_model, verifier, threat, x, y, generator)
     rounds.allow(budget)
+    if threat.has_search:
+        return rounds.by_the_threat()
     pairs = rounds.pairs
     rounds.screen()
     rounds.annealed(pairs.nearest(3), 10)

@@ -6,6 +6,8 @@ Attacks normalise each example's input gradient, so an output gradient only has 
 import torch
 from torch import Tensor
 
+from bench.threats import Threat
+
 
 def is_class(logits: Tensor, y: Tensor) -> Tensor:
     return torch.arange(logits.shape[1], device=logits.device) == y[:, None]
@@ -20,6 +22,23 @@ def margin(logits: Tensor, y: Tensor, rivals: Tensor | None = None) -> Tensor:
 def toward_rivals(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
     """The gradient of logsumexp over the rivals minus the label's logit."""
     return logits.masked_fill(~rivals, -torch.inf).softmax(1) - is_class(logits, y).to(logits.dtype)
+
+
+def score(threat: Threat, logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
+    """Return what a search raises above zero: the rivals' margin, or that of whichever class has already won."""
+    overall = margin(logits, y)
+    if threat.targeted:
+        return -overall
+    return torch.where(overall > 0, overall, margin(logits, y, rivals))
+
+
+def toward_success(threat: Threat, logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
+    """Return the output gradient that raises `score`."""
+    if not threat.targeted:
+        return toward_rivals(logits, y, rivals)
+    # Push down the rivals that are near the top, whatever the scale of the logits.
+    nearness = 0.5 * margin(logits, y).abs()[:, None] + 0.05 * logits.std(1, keepdim=True)
+    return -toward_rivals(logits / nearness.clamp_min(1e-20), y, rivals)
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.output_gradients import is_class
-from bench.attacks.threat import TargetedThreat, Threat
 from bench.attacks.verifier import Verifier
-from bench.norms import per_example
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 
 # The nine likeliest wrong classes are attacked one by one, and all further ones together.
 MOST_RIVALS = 10
@@ -38,7 +38,7 @@ class Pairs:
 
     def __init__(self, threat: Threat, verifier: Verifier, x: Tensor, y: Tensor, logits: Tensor) -> None:
         self.threat, self.verifier, self.x, self.y = threat, verifier, x, y
-        targeted = isinstance(threat, TargetedThreat)
+        targeted = threat.targeted
         self.rivals = Rivals(logits, y, 1 if targeted else MOST_RIVALS)
         self.clean = -self.rivals.margins if targeted else self.rivals.margins
         self.best = self.clean.clone()

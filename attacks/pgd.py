@@ -6,12 +6,13 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bench.attacks import output_gradients
 from bench.attacks.attack_model import AttackModel, Tensors
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
-from bench.norms import per_example
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 
 OutputGradient = Callable[[Tensor, Tensor], Tensor]
 # Most examples that fall do so early. Each look at which have costs a wait for the device.
@@ -30,10 +31,22 @@ def _step(
     return logits, attack_model.fused(_advance, x)(threat, point, gradient, x)
 
 
+def _searched_by_the_threat(attack_model: AttackModel, threat: Threat, x: Tensor, goal: Tensor) -> Tensor:
+    """Raise the cross-entropy by the threat's own search. Against probabilities, that raises their KL divergence."""
+
+    def search(x: Tensor, goal: Tensor) -> Tensors:
+        loss = partial(F.cross_entropy, target=goal, reduction="none")
+        return (threat.search(attack_model, x, loss, thorough=False),)
+
+    return attack_model.in_batches(search, x, goal)[0]
+
+
 def last_iterate(
     attack_model: AttackModel, threat: Threat, x: Tensor, start: Tensor, output_gradient: OutputGradient, goal: Tensor
 ) -> Tensor:
     """Training's attack: climb `output_gradient(logits, goal)` from `x + start`."""
+    if threat.has_search:
+        return _searched_by_the_threat(attack_model, threat, x, goal)
 
     def search(x: Tensor, start: Tensor, goal: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -48,6 +61,8 @@ def early_stopped(
     attack_model: AttackModel, threat: Threat, x: Tensor, start: Tensor, y: Tensor, patience: int
 ) -> Tensor:
     """The attack of Friendly Adversarial Training: stop at an example's (`patience` + 1)th misclassified iterate."""
+    if threat.has_search:
+        return _searched_by_the_threat(attack_model, threat, x, y)
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -81,6 +96,8 @@ def worst_iterate(
 
     Where there is none it returns the last, since an attack model in 16 bits cannot tell which came nearest.
     """
+    if threat.has_search:
+        return _searched_by_the_threat(attack_model, threat, x, y)
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -98,6 +115,8 @@ def until_broken(
     attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
 ) -> Tensor:
     """Evaluation's attack: `worst_iterate`, with no further steps on an example once the verifier finds it broken."""
+    if threat.has_search:
+        return _searched_by_the_threat(attack_model, threat, x, y)
 
     def advance(steps: int, x: Tensor, y: Tensor, point: Tensor, best: Tensor, margin: Tensor) -> Tensors:
         for _ in range(steps):
@@ -108,7 +127,7 @@ def until_broken(
         return keep_better(point, output_gradients.margin(attack_model.logits(point), y).clamp_min(0), best, margin)[:1]
 
     found, rows = x.clone(), torch.arange(len(x), device=x.device)
-    point = threat.project(x + threat.start(x, generator), x)
+    point = threat.random_point(x, generator)
     best, margin = point, x.new_full(y.shape, -torch.inf)
     looks = [0, *(look for look in (*_LOOKS, *range(20, threat.steps, 20)) if look < threat.steps), threat.steps]
     for begin, end in pairwise(looks):

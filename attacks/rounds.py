@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from bench.attacks.annealing import annealed_search, annealing_passes, evolution_passes, evolved_search
 from bench.attacks.attack_model import AttackModel, Tensors, on_logits
+from bench.attacks.output_gradients import score
 from bench.attacks.pairs import Pairs, Search
 from bench.attacks.searches import gradient_search, random_search
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
+from bench.threats import Threat
 
 Start = Callable[[Tensor], Tensor]
 
@@ -68,6 +69,24 @@ class Rounds:
         search = partial(random_search, self.attack_model, self.threat, queries, self.generator)
         return self._run(pairs, queries + 1, search, start)
 
+    def by_the_threat(self) -> Found:
+        """Give each example to the threat's own search, against all wrong classes at once."""
+
+        def counted(x: Tensor) -> Tensor:
+            self.passes += len(x) * (2 if x.requires_grad else 1)
+            return self.attack_model.network(x)
+
+        model = self.attack_model.on(counted)
+
+        def search(x: Tensor, y: Tensor, rivals: Tensor, start: Tensor) -> Tensors:
+            loss = partial(score, self.threat, y=y, rivals=rivals)
+            point = self.threat.search(model, x, loss, thorough=True)
+            return point, loss(model.logits(point))
+
+        merged = self.pairs.merge_rivals(self.pairs.standing)
+        self._run(self.pairs.nearest(math.inf, among=merged), 0, search, self.clean)
+        return self.found()
+
     def screen(self) -> None:
         """Short searches that show which pairs are near."""
         pairs = self.pairs
@@ -89,13 +108,11 @@ class Rounds:
         return self.pairs.x[pairs // self.pairs.rivals.each]
 
     def inside(self, pairs: Tensor) -> Tensor:
-        x = self.clean(pairs)
-        return self.threat.project(x + self.threat.start(x, self.generator), x)
+        return self.threat.random_point(self.clean(pairs), self.generator)
 
     def corner(self, pairs: Tensor) -> Tensor:
         """A random point as far out as the threat allows."""
-        x = self.clean(pairs)
-        return self.threat.project(x + self.threat.eps * self.threat.direction(self.threat.start(x, self.generator)), x)
+        return self.threat.random_corner(self.clean(pairs), self.generator)
 
     def _stepping(
         self,
@@ -107,14 +124,14 @@ class Rounds:
         narrowing: bool,
     ) -> Tensor:
         """With `narrowing`, it searches the norm's wider balls, if any, and ends with plain steps in the true one."""
-        if not (narrowing and (wider := self.threat.geometry.wider_balls)):
+        if not (narrowing and (wider := self.threat.wider_sizes)):
             return self._run(pairs, passes(steps), partial(search, self.threat, steps), start)
         each = int(0.6 * steps / len(wider))
         last = steps - each * len(wider)
 
         def staged(x: Tensor, y: Tensor, rivals: Tensor, point: Tensor) -> Tensors:
             for factor in wider:
-                ball = replace(self.threat, eps=factor * self.threat.eps)
+                ball = self.threat.scaled(factor)
                 point, _ = search(ball, each, x, y, rivals, ball.project(point, x))
             return gradient_search(self.attack_model, self.threat, last, x, y, rivals, self.threat.project(point, x))
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from bench.attacks.attack_model import AttackModel, Tensors
+from bench.attacks.output_gradients import score, toward_success
 from bench.attacks.pgd import keep_better
-from bench.attacks.threat import Threat
-from bench.norms import per_example
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 
 _MOST_TRIES, _ROWS_WORTH_A_CALL = 8, 96
 
@@ -20,14 +21,14 @@ def gradient_search(
     attack_model: AttackModel, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
 ) -> Tensors:
     """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
-    sizes = threat.eps * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / steps)))
+    sizes = threat.radius * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / steps)))
     previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
     for size in sizes:
         moved, best, best_score = attack_model.repeated(
             _gradient_step, threat, size, x, y, rivals, point, previous, best, best_score
         )
         previous, point = point, moved
-    return keep_better(best, best_score, point, threat.score(attack_model.logits(point), y, rivals))
+    return keep_better(best, best_score, point, score(threat, attack_model.logits(point), y, rivals))
 
 
 def _gradient_step(
@@ -42,9 +43,9 @@ def _gradient_step(
     best: Tensor,
     best_score: Tensor,
 ) -> Tensors:
-    logits, gradient = attack_model.gradient(point, lambda logits: threat.output_gradient(logits, y, rivals))
+    logits, gradient = attack_model.gradient(point, lambda logits: toward_success(threat, logits, y, rivals))
     moved = attack_model.fused(_move, x)(threat, size, x, point, previous, gradient)
-    return moved, *keep_better(best, best_score, point, threat.score(logits, y, rivals))
+    return moved, *keep_better(best, best_score, point, score(threat, logits, y, rivals))
 
 
 def _move(threat: Threat, size: Tensor, x: Tensor, point: Tensor, previous: Tensor, gradient: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def random_search(
     point: Tensor,
 ) -> Tensors:
     """No gradients: repaint a random square and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
-    reached = threat.score(attack_model.logits(point), y, rivals)
+    reached = score(threat, attack_model.logits(point), y, rivals)
     channels = x.shape[1] if x.ndim == 4 else 1
     # A small batch costs what a larger one does, so each of its pairs tries several squares at once.
     tries = max(1, min(_MOST_TRIES, min(_ROWS_WORTH_A_CALL, attack_model.rows) // len(x)))
@@ -86,7 +87,7 @@ def _random_step(
     reached: Tensor,
 ) -> Tensors:
     proposals = _repainted(threat, uniforms, x, point if tries == 1 else point.repeat_interleave(tries, dim=0))
-    scores, chosen = threat.score(attack_model.logits(proposals), y, rivals).view(-1, tries).max(1)
+    scores, chosen = score(threat, attack_model.logits(proposals), y, rivals).view(-1, tries).max(1)
     if tries > 1:
         proposals = proposals[chosen + tries * torch.arange(len(point), device=x.device)]
     return keep_better(proposals, scores, point, reached)
@@ -96,7 +97,7 @@ def _repainted(threat: Threat, uniforms: Tensor, x: Tensor, point: Tensor) -> Te
     """After the window's three, `uniforms` holds one for each channel's sign."""
     signs = torch.where(uniforms[:, 3:] < 0.5, -1.0, 1.0)
     signs = signs[:, :, None, None] if x.ndim == 4 else per_example(signs, x)
-    return threat.geometry.repainted(threat.eps, x, point, random_windows(uniforms, x), signs)
+    return threat.repainted(point, x, random_windows(uniforms, x), signs)
 
 
 def random_windows(uniforms: Tensor, x: Tensor) -> Tensor:

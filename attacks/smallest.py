@@ -14,7 +14,9 @@ from bench.attacks.attack_model import AttackModel, Tensors, on_logits
 from bench.attacks.output_gradients import margin, toward_rivals
 from bench.attacks.pairs import Rivals
 from bench.attacks.verifier import Verifier
-from bench.norms import Norm, nonzero, per_example
+from bench.threats import Threat
+from bench.threats.balls import Ball
+from bench.threats.tensors import nonzero, per_example
 
 # Each round's steps, and how many times its example's best radius a pair's may be.
 _ROUNDS = ((2, 3.0), (8, 1.25), (35, 1.03))
@@ -22,8 +24,14 @@ _PRECISION = 1e-3  # of a radius along its ray
 _MOST_PROBES = 20
 
 
-def smallest_breaks(attack_model: AttackModel, verifier: Verifier, norm: Norm, x: Tensor, y: Tensor) -> Tensor:
+def can_search(threat: Threat) -> bool:
+    """Say whether smallest breaks can be found. The search shrinks a perturbation along a ray, so it needs a norm."""
+    return isinstance(threat, Ball)
+
+
+def smallest_breaks(attack_model: AttackModel, verifier: Verifier, ball: Threat, x: Tensor, y: Tensor) -> Tensor:
     """For examples that the model classifies correctly: a point that the verifier misclassifies, or the input."""
+    assert isinstance(ball, Ball)
     attack_model = on_logits(attack_model, x)
     rivals = Rivals(attack_model.in_batches(lambda part: (attack_model.logits(part),), x)[0], y)
     pairs = torch.arange(len(rivals.margins), device=x.device)
@@ -31,7 +39,7 @@ def smallest_breaks(attack_model: AttackModel, verifier: Verifier, norm: Norm, x
     for steps, reach in [(0, math.inf), *_ROUNDS]:
         if steps:
             pairs = (radii <= reach * radii.view(len(x), -1).amin(1).repeat_interleave(rivals.each)).nonzero()[:, 0]
-        search = partial(_descend, attack_model, norm, steps) if steps else partial(_linearised, attack_model, norm)
+        search = partial(_descend, attack_model, ball, steps) if steps else partial(_linearised, attack_model, ball)
         for batch in pairs.split(4 * attack_model.rows):
             examples = batch // rivals.each
             columns = x[examples], y[examples], rivals.classes(batch), rivals.margins[batch], points[batch]
@@ -40,22 +48,22 @@ def smallest_breaks(attack_model: AttackModel, verifier: Verifier, norm: Norm, x
     chosen = torch.zeros_like(y).scatter_reduce_(
         0, best // rivals.each, torch.arange(len(best), device=x.device), "amax"
     )
-    return _just_across(verifier, x, y, points[best[chosen]] - x)
+    return _just_across(verifier, ball, x, y, points[best[chosen]] - x)
 
 
 def _linearised(
-    attack_model: AttackModel, norm: Norm, x: Tensor, y: Tensor, rivals: Tensor, clean: Tensor, _: Tensor
+    attack_model: AttackModel, ball: Ball, x: Tensor, y: Tensor, rivals: Tensor, clean: Tensor, _: Tensor
 ) -> Tensors:
     """The point and the radius at which the pair would flip if the model were linear."""
     gradient = attack_model.gradient(x, partial(toward_rivals, y=y, rivals=rivals))[1].nan_to_num(0.0)
-    direction = norm.direction(gradient * (x != (gradient > 0)))
-    radius = (-clean / nonzero((gradient * direction).flatten(1).sum(1))).clamp(1e-7, norm.diameter(x[0].numel()))
-    return x.addcmul(direction, per_example(radius, x)).clamp_(0, 1), radius
+    direction = ball.direction(gradient * (x != (gradient > 0)))
+    radius = (-clean / nonzero((gradient * direction).flatten(1).sum(1))).clamp(1e-7, ball.largest_eps(x))
+    return ball.clip(x.addcmul(direction, per_example(radius, x))), radius
 
 
 def _descend(
     attack_model: AttackModel,
-    norm: Norm,
+    ball: Ball,
     steps: int,
     x: Tensor,
     y: Tensor,
@@ -65,15 +73,15 @@ def _descend(
 ) -> Tensors:
     """The last point, moved along its ray to where the boundary should be, and its radius."""
     sizes = 1 + torch.cos(torch.arange(steps + 1, device=x.device) * (math.pi / steps))
-    state: Tensors = (point - x, point - x, norm.size(point - x))
+    state: Tensors = (point - x, point - x, ball.size(point - x))
     for size in sizes:
-        state = attack_model.repeated(_step, norm, size, x, y, rivals, clean, *state)
-    return x + state[0], norm.size(state[0]).flatten().where(state[0].flatten(1).any(1), torch.inf)
+        state = attack_model.repeated(_step, ball, size, x, y, rivals, clean, *state)
+    return x + state[0], ball.size(state[0]).flatten().where(state[0].flatten(1).any(1), torch.inf)
 
 
 def _step(
     attack_model: AttackModel,
-    norm: Norm,
+    ball: Ball,
     size: Tensor,
     x: Tensor,
     y: Tensor,
@@ -83,18 +91,22 @@ def _step(
     previous: Tensor,
     radius: Tensor,
 ) -> Tensors:
-    point = (x + change).clamp_(0, 1)
+    point = ball.clip(x + change)
     logits, gradient = attack_model.gradient(point, partial(toward_rivals, y=y, rivals=rivals))
     reached = margin(logits, y, rivals)
     # The margin's slope along the ray, here or on average: the steeper one cannot overshoot.
     slope = (gradient.nan_to_num(0.0) * change).flatten(1).sum(1).maximum(reached - clean)
     growth = per_example((1 - reached / nonzero(slope)).nan_to_num(1.0).clamp(0.5, 1.5), x)
-    radius = (radius * growth).clamp(1e-7, norm.diameter(x[0].numel()))
-    moved = change.lerp(previous, -0.125 * size).mul_(growth).addcmul_(norm.stride(gradient, x, radius), size * radius)
-    return norm.confine(moved.add_(x), x, radius).sub_(x), change * growth, radius
+    radius = (radius * growth).clamp(1e-7, ball.largest_eps(x))
+    moved = (
+        change.lerp(previous, -0.125 * size)
+        .mul_(growth)
+        .addcmul_(ball.stride_within(radius, gradient, x), size * radius)
+    )
+    return ball.project_within(radius, moved.add_(x), x).sub_(x), change * growth, radius
 
 
-def _just_across(verifier: Verifier, x: Tensor, y: Tensor, change: Tensor) -> Tensor:
+def _just_across(verifier: Verifier, ball: Ball, x: Tensor, y: Tensor, change: Tensor) -> Tensor:
     """The least multiple of `change` that fools the verifier: probes spread out from one, then bisect."""
     low, high, points = torch.zeros(len(x), device=x.device), x.new_full(y.shape, torch.inf), x.clone()
     for probe in range(_MOST_PROBES):
@@ -103,7 +115,7 @@ def _just_across(verifier: Verifier, x: Tensor, y: Tensor, change: Tensor) -> Te
         below, above, spread = low[rows], high[rows], 1 + _PRECISION * 2 * 3 ** min(probe - 1, 7)
         scale = (below * spread).where(above.isinf(), (above / spread).maximum((below + above) / 2))
         scale = scale if probe else torch.full_like(scale, 1 + _PRECISION)
-        tried = x[rows].addcmul(change[rows], per_example(scale, x)).clamp_(0, 1)
+        tried = ball.clip(x[rows].addcmul(change[rows], per_example(scale, x)))
         broken = verifier.logits(tried).argmax(1) != y[rows]
         low[rows], high[rows] = below.where(broken, scale), scale.where(broken, above)
         points[rows[broken]] = tried[broken]

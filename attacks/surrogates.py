@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from bench.attacks.attack_model import AttackModel, Network
 from bench.attacks.bpda import Bpda, kind_of, recording
-from bench.attacks.threat import Threat
+from bench.threats import Threat
 
 _NEIGHBOURS = 8
 
@@ -50,7 +50,7 @@ class Surrogate:
             if not x.requires_grad:
                 return network(x)
             noises = [0.5 * threat.start(x) for _ in range(_NEIGHBOURS)]
-            mean = torch.stack([network((x + noise).clamp(0, 1)) for noise in noises]).mean(0)
+            mean = torch.stack([network(threat.clip(x + noise)) for noise in noises]).mean(0)
             return network(x.detach()).detach() + (mean - mean.detach())
 
         return AttackModel(smoothed, max(1, rows // _NEIGHBOURS)) if self.smoothed else AttackModel(network, rows)

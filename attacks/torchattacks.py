@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from bench.attacks.attack_model import Network
 from bench.attacks.modes import seeded
-from bench.attacks.threat import Threat
 from bench.errors import AttackError, out_of_memory
 from bench.plugins.naming import parameter_value
+from bench.threats import Threat
 from bench.wording import guess_or_choices
 
 _RADII = {"eps", "max_epsilon"}
@@ -29,7 +29,7 @@ class NamedAttack:
     def run(self, network: Network, threat: Threat, x: Tensor, y: Tensor, classes: int, seed: int) -> Tensor:
         """The attack is told the threat as far as it has parameters for it. Its points may lie anywhere."""
         accepted = inspect.signature(self.kind).parameters
-        known: dict[str, Any] = {"norm": threat.geometry.peer_name, "n_classes": classes, "seed": seed}
+        known: dict[str, Any] = {"norm": threat.peer_name, "n_classes": classes, "seed": seed}
         for radius in _RADII.intersection(accepted):
             known[radius] = eps = self.options.get(radius, threat.eps)
             if "steps" in accepted:
@@ -37,7 +37,7 @@ class NamedAttack:
             elif "alpha" in accepted:  # a single step, which keeps its ratio to the radius
                 known["alpha"] = eps * accepted["alpha"].default / accepted[radius].default
         if "norm" in accepted and not known["norm"]:
-            raise AttackError(f"{self.name} has no {threat.geometry.symbol} version.")
+            raise AttackError(f"{self.name} has no {threat.symbol} version.")
         options = {name: value for name, value in known.items() if name in accepted} | self.options
         try:
             with seeded(seed):

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from bench.attacks.attack_model import Network
 from bench.attacks.modes import full_precision
-from bench.attacks.threat import Threat
 from bench.errors import AttackError
+from bench.threats import Threat
 
 # Of a random model: the draws that choose between points, and the fresh ones that give the figure.
 _DRAWS = (32, 64)
@@ -39,7 +39,7 @@ class Verifier:
         broken = torch.zeros_like(y, dtype=torch.bool)
         moved = (points != x).flatten(1).any(1).nonzero()[:, 0]
         if len(moved):
-            wrong = moved[threat.succeeds(self.logits(points[moved].nan_to_num(0.0).clamp(0, 1)), y[moved])]
+            wrong = moved[threat.succeeds(self.logits(threat.clip(points[moved].nan_to_num(0.0))), y[moved])]
             if len(wrong):
-                broken[wrong] = threat.contains(points[wrong], x[wrong]).to(y.device, non_blocking=y.is_cuda)
+                broken[wrong] = threat.contains(points[wrong], x[wrong])
         return broken

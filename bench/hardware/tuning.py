@@ -20,8 +20,8 @@ from bench.attacks.surrogates import Surrogate, reattached
 from bench.errors import ModelError, out_of_memory
 from bench.hardware.devices import own_random_state
 from bench.models.folding import FoldedCopy
-from bench.norms import unit
 from bench.progress import Progress
+from bench.threats.tensors import unit
 from bench.wording import cause
 
 # Compiling takes about half a minute and saves a share of each pass, so only a long job repays it.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.attacks.threat import Threat
 from bench.errors import UsageError
+from bench.threats import Threat
 
 
 def torchattacks() -> Any:
@@ -61,7 +61,7 @@ def autoattack(model: nn.Module, threat: Threat, x: Tensor, y: Tensor) -> Tensor
     """Which examples survive the standard evaluation, in one batch."""
     from pyautoattack import AutoAttack
 
-    attack = AutoAttack(model, norm=threat.geometry.peer_name, eps=threat.eps, seed=0, device=x.device)
+    attack = AutoAttack(model, norm=threat.peer_name, eps=threat.eps, seed=0, device=x.device)
     _, predicted = attack.run_standard_evaluation(x, y, batch_size=len(x))
     survives: Tensor = predicted == y
     return survives.cpu()

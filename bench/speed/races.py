@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 import bench
 from bench.attacks.modes import full_precision
-from bench.attacks.threat import Threat
 from bench.data.split import ArraySplit
 from bench.evaluation.attacks import Attack, AutoAttack, Batch, Fast, Pgd
 from bench.evaluation.subject import Subject, describe_model
@@ -26,11 +25,11 @@ from bench.evaluation.target import Target
 from bench.hardware.tuning import autotuned_convolutions, pass_flops, training_dtype
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
-from bench.norms import L2
 from bench.records.result import DataInfo
 from bench.speed import peers
 from bench.speed.specimens import SHAPE, robust_specimen, save_painted_digits
 from bench.speed.timing import Contender, Race, Timing, interleaved, seconds
+from bench.threats import Threat, make_threat
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
 
@@ -40,7 +39,7 @@ _BATCH = {"cpu": 32, "cuda": 128}
 _STEPS_IN_A_ROUND = {"cpu": 1, "cuda": 10}
 _SECONDS = {"cpu": 65, "cuda": 6}
 _PASSES_IN_A_STEP = 23
-_THREAT = Threat(L2.name, L2.eps, L2.step, 20)
+_THREAT = make_threat("l2")
 _TEST_SET = 10_000
 _PGD_EXAMPLES = {"cpu": 32, "cuda": 2048}
 _PEER_BATCH = 256
@@ -123,7 +122,7 @@ class StepBench:
         settings, model = train_settings({"norm": norm}), self._model()
 
         def run(attack_steps: int) -> Callable[[], None]:
-            step = make(model, Threat(norm, settings.eps, settings.step, attack_steps))
+            step = make(model, make_threat(norm, settings.eps, settings.step, attack_steps))
 
             def work() -> None:
                 with autotuned_convolutions(True):  # as most training scripts set it

@@ -7,15 +7,15 @@ from bench.attacks.adaptation import adapt
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.fast import fast_attack
 from bench.attacks.surrogates import Surrogate
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
+from bench.threats import make_threat
 
 SHAPE = (3, 6, 6)
 
 
 def threat(norm, steps=20, scale=1.0):
     eps = scale * {"l2": 0.06, "linf": 0.007, "l1": 0.25}[norm]
-    return Threat(norm, eps, eps / 4, steps)
+    return make_threat(norm, eps, eps / 4, steps)
 
 
 def generator(device="cpu"):

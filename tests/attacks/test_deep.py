@@ -9,8 +9,8 @@ from bench.attacks.annealing import annealed_search, evolved_search
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.fast import deep_attack
 from bench.attacks.searches import gradient_search
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
+from bench.threats import make_threat
 from tests.attacks.specimens import breakable, convolutional, examples, generator, linear, threat
 
 NORMS = pytest.mark.parametrize("norm", ["l2", "linf"])
@@ -24,7 +24,7 @@ def trap(x):
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.4)])
 def test_softened_relus_find_a_break_behind_a_unit_that_is_off(norm, eps):
-    x, y, ball = torch.full((16, 1, 4, 4), 0.5), torch.zeros(16, dtype=torch.int64), Threat(norm, eps, eps / 4, 20)
+    x, y, ball = torch.full((16, 1, 4, 4), 0.5), torch.zeros(16, dtype=torch.int64), make_threat(norm, eps, eps / 4, 20)
     pairs = x, y, torch.tensor([[False, True]]).expand(16, 2), x
 
     def breaks(points, _):

@@ -1,5 +1,7 @@
 """The smallest radius and the targeted attack on linear models, against linear and quadratic programs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,8 @@ from torch import nn
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.fast import targeted_attack
 from bench.attacks.smallest import smallest_breaks
-from bench.attacks.threat import TargetedThreat
 from bench.attacks.verifier import Verifier
-from bench.norms import NORMS
+from bench.threats import make_threat
 from tests.attacks.specimens import generator
 
 VALUES = 24
@@ -61,8 +62,8 @@ def test_the_smallest_radius_is_within_two_percent_of_the_exact_one(norm, classe
     )
     model, x, y = (own.to(device) for own in (model, x, y))
     attack_model = AttackModel(model, 64, graphs=device == "cuda")
-    points = smallest_breaks(attack_model, Verifier(model), NORMS[norm], x, y)
-    ratios = NORMS[norm].size(points - x)[:, 0].cpu() / exact
+    points = smallest_breaks(attack_model, Verifier(model), make_threat(norm), x, y)
+    ratios = make_threat(norm).size(points - x)[:, 0].cpu() / exact
     assert (model(points).argmax(1) != y).all() and points.min() >= 0 and points.max() <= 1
     assert 0.999 < ratios.min() <= ratios.max() < 1.02
     assert attack_model.has_replayed == (device == "cuda")
@@ -70,8 +71,10 @@ def test_the_smallest_radius_is_within_two_percent_of_the_exact_one(norm, classe
 
 def test_only_the_verifier_says_where_the_boundary_is():
     model, x, y = specimen(2, 20)
-    true = smallest_breaks(AttackModel(model), Verifier(model), NORMS["l2"], x, y)
-    found = smallest_breaks(AttackModel(lambda x: model(x) + 0.1 * torch.arange(2)), Verifier(model), NORMS["l2"], x, y)
+    true = smallest_breaks(AttackModel(model), Verifier(model), make_threat("l2"), x, y)
+    found = smallest_breaks(
+        AttackModel(lambda x: model(x) + 0.1 * torch.arange(2)), Verifier(model), make_threat("l2"), x, y
+    )
     torch.testing.assert_close((found - x).norm(dim=1), (true - x).norm(dim=1), rtol=0.02, atol=0.02)
 
 
@@ -79,7 +82,7 @@ def test_an_example_that_nothing_breaks_comes_back_unchanged():
     model, x, _ = specimen(3, 4)
     model.bias[0] += 100
     y = torch.zeros(4, dtype=torch.int64)
-    assert torch.equal(smallest_breaks(AttackModel(model), Verifier(model), NORMS["linf"], x, y), x)
+    assert torch.equal(smallest_breaks(AttackModel(model), Verifier(model), make_threat("linf"), x, y), x)
 
 
 @EACH_NORM
@@ -93,7 +96,7 @@ def test_the_targeted_attack_reaches_the_goals_that_can_be_reached(norm, scale):
             for one, goal in zip(x, goals.tolist(), strict=True)
         ]
     )
-    threat = TargetedThreat(norm, eps := float(exact.median()) * 1.001, 0, 1)
+    threat = replace(make_threat(norm, eps := float(exact.median()) * 1.001), targeted=True)
     found = targeted_attack(AttackModel(model), Verifier(model), threat, x, goals, generator())
     assert found.broken[exact < 0.98 * eps].all() and not found.broken[exact > eps].any()
     assert torch.equal(model(found.points).argmax(1) == goals, found.broken)

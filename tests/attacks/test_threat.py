@@ -7,10 +7,10 @@ from scipy.optimize import minimize
 from torch.nn import functional as F
 
 from bench.attacks import output_gradients
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
 from bench.errors import AttackError
-from bench.norms import norm_named, unit
+from bench.threats import make_threat
+from bench.threats.tensors import unit
 from tests.attacks.specimens import generator
 
 NORMS = st.sampled_from(["l2", "linf", "l1"])
@@ -19,7 +19,7 @@ NORMS = st.sampled_from(["l2", "linf", "l1"])
 @given(NORMS, st.floats(0, 3), st.floats(1e-8, 1e3), st.integers(0, 1000))
 def test_a_projection_is_legal_and_keeps_legal_points(norm, eps, spread, seed):
     torch.manual_seed(seed)
-    threat, x = Threat(norm, eps, 0, 1), (1.4 * torch.rand(8, 3, 32, 32) - 0.2).clamp(0, 1)
+    threat, x = make_threat(norm, eps, 0, 1), (1.4 * torch.rand(8, 3, 32, 32) - 0.2).clamp(0, 1)
     point = threat.project(x + spread * torch.randn_like(x), x)
     assert threat.contains(point, x).all()
     torch.testing.assert_close(threat.project(point, x), point)
@@ -30,7 +30,7 @@ def test_a_projection_is_legal_and_keeps_legal_points(norm, eps, spread, seed):
 def test_the_l1_projection_is_a_general_solvers(eps, spread):
     x = (1.4 * torch.rand(3, 16) - 0.2).clamp(0, 1).round(decimals=1)
     wanted = (spread * torch.randn_like(x)).round(decimals=2)  # with ties
-    found = Threat("l1", eps, 0, 1).project(x + wanted, x) - x
+    found = make_threat("l1", eps, 0, 1).project(x + wanted, x) - x
     both = np.hstack([np.eye(16), -np.eye(16)])  # of the rises and the falls
     for own, change, ours in zip(x.double().numpy(), wanted.double().numpy(), found.numpy(), strict=True):
         solved = minimize(
@@ -45,7 +45,7 @@ def test_the_l1_projection_is_a_general_solvers(eps, spread):
 
 
 def test_an_l1_step_spends_nothing_on_values_that_cannot_move():
-    threat, x = Threat("l1", 1.5, 0, 1), torch.tensor([[1.0, 0.0, 0.5, 0.2, 0.5]])
+    threat, x = make_threat("l1", 1.5, 0, 1), torch.tensor([[1.0, 0.0, 0.5, 0.2, 0.5]])
     gradient, point = torch.tensor([[9.0, -9.0, -3.0, 2.0, 1.0]]), x
     for _ in range(30):
         point = threat.project(point + threat.stride(gradient, x), x)
@@ -54,7 +54,7 @@ def test_an_l1_step_spends_nothing_on_values_that_cannot_move():
 
 @pytest.mark.parametrize(("norm", "order"), [("l2", 2), ("linf", torch.inf), ("l1", 1)])
 def test_starts_fill_the_ball(norm, order):
-    sizes = Threat(norm, 0.5, 0, 1).start(torch.empty(200, 30), generator()).norm(p=order, dim=1)
+    sizes = make_threat(norm, 0.5, 0, 1).start(torch.empty(200, 30), generator()).norm(p=order, dim=1)
     assert 0.49 < sizes.max() <= 0.5 + 1e-6
 
 
@@ -62,7 +62,7 @@ def test_starts_fill_the_ball(norm, order):
 def test_what_is_outside(norm):
     x = torch.tensor([[0.5, 0.5], [0.5, 0.5], [0.0, 0.5], [0.5, 0.5]])
     point = torch.tensor([[0.6, 0.5], [0.6001, 0.5], [-0.01, 0.5], [torch.nan, 0.5]])
-    assert Threat(norm, 0.1, 0, 1).contains(point, x).tolist() == [True, False, False, False]
+    assert make_threat(norm, 0.1, 0, 1).contains(point, x).tolist() == [True, False, False, False]
 
 
 def test_a_direction_has_length_one_at_any_scale():
@@ -87,7 +87,7 @@ def test_the_verifier_wants_a_legal_point_that_is_misclassified():
     verifier = Verifier(lambda x: torch.cat([x, 1 - x], dim=1))
     x, y = torch.full((4, 1), 0.55), torch.zeros(4, dtype=torch.int64)
     points = torch.tensor([[0.46], [0.52], [0.3], [torch.nan]])
-    assert verifier.breaks(Threat("linf", 0.1, 0, 1), points, x, y).tolist() == [True, False, False, False]
+    assert verifier.breaks(make_threat("linf", 0.1, 0, 1), points, x, y).tolist() == [True, False, False, False]
 
 
 def test_the_verifier_refuses_undefined_logits():
@@ -100,8 +100,8 @@ def test_the_verifier_refuses_undefined_logits():
     [(64, 8 / 255, 128 / 255), (784, 0.3, 2), (3072, 8 / 255, 128 / 255), (150528, 4 / 255, 2)],
 )
 def test_the_usual_radius_follows_the_data(values, linf, l2):
-    assert (norm_named("linf").usual_radius(values), norm_named("l2").usual_radius(values)) == (linf, l2)
+    assert (make_threat("linf", values=values).eps, make_threat("l2", values=values).eps) == (linf, l2)
 
 
 def test_the_l1_radius_leaves_the_digits_most_of_their_ink():
-    assert [norm_named("l1").usual_radius(values) for values in (64, 784, 3072, 150_528)] == [1.5, 10, 12, 255]
+    assert [make_threat("l1", values=values).eps for values in (64, 784, 3072, 150_528)] == [1.5, 10, 12, 255]

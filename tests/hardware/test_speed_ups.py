@@ -19,9 +19,9 @@ from bench.hardware import tuning
 from bench.hardware.cluster import Cluster
 from bench.hardware.tuning import safe_to_capture
 from bench.models.registry import build_network
-from bench.norms import unit
 from bench.progress import SILENT
 from bench.records.run import Run
+from bench.threats.tensors import unit
 from tests.attacks.specimens import convolutional, examples
 from tests.hardware.test_tuning import attack
 from tests.training.helpers import QUICK, network, stepper_for, take_step

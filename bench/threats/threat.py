@@ -1,0 +1,174 @@
+"""What every threat says: what it is called, what it contains, and how it is searched."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+
+
+class Searched(Protocol):
+    """The model, as a threat's own search may use it."""
+
+    def logits(self, x: Tensor) -> Tensor: ...
+
+    def gradient(self, x: Tensor, output_gradient: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """For each clean input `x`, the set of inputs that an attack may put in its place.
+
+    `eps` is the set's size, in a unit that the kind of threat chooses. PGD searches the set with `steps` steps of
+    size `step`. Under a `targeted` threat, the labels that an attack is given are the classes to reach.
+    Tensors hold one example in each row.
+    """
+
+    norm: str = field(init=False)  # Each kind sets this on its class. It is the value of --norm.
+    eps: float
+    step: float
+    steps: int
+    targeted: bool = False
+
+    symbol: ClassVar[str]
+    spellings: ClassVar[tuple[str, ...]] = ()
+    # The field's usual size on CIFAR, and PGD's step at that size.
+    cifar_eps: ClassVar[float]
+    cifar_step: ClassVar[float]
+    # The name under which AutoAttack, torchattacks and RobustBench know this threat, if they do.
+    peer_name: ClassVar[str | None] = None
+    # AutoAttack's Square starts from this many tiles down an image.
+    square_tiles: ClassVar[int] = 1
+    # A network can learn to defeat PGD under such a threat, so validation and the fast attack search further.
+    pgd_is_weak: ClassVar[bool] = False
+    # Where an attack must also choose which values to change, it searches these multiples of the size first.
+    wider_sizes: ClassVar[tuple[float, ...]] = ()
+    # Whether `search` takes the place of gradient steps.
+    has_search: ClassVar[bool] = False
+
+    # What it is called, and its defaults. Nothing in this part needs torch.
+
+    @property
+    def label(self) -> str:
+        """Name the threat in full, as in "ℓ∞ ε = 8/255"."""
+        return f"{self.symbol} {self.size_label}"
+
+    @property
+    def size_label(self) -> str:
+        """Name the size alone, as in "ε = 8/255"."""
+        return f"ε = {spelled_number(self.eps)}"
+
+    @classmethod
+    def usual_eps(cls, values: int) -> float:
+        """Return the field's usual size for examples of this many values."""
+        return cls.cifar_eps
+
+    @classmethod
+    def usual_step(cls, eps: float) -> float:
+        """Return PGD's usual step in a set of this size."""
+        return cls.cifar_step
+
+    def check(self) -> None:  # noqa: B027
+        """Raise a `UsageError` if a user cannot have meant this size or step."""
+
+    def warning(self) -> str | None:
+        """Return a sentence for the user if the size is allowed but hardly makes sense."""
+        return None
+
+    def scaled(self, factor: float) -> Self:
+        """Return the same kind of threat at `factor` times the size."""
+        return replace(self, eps=factor * self.eps)
+
+    # What it contains.
+
+    def contains(self, point: Tensor, x: Tensor) -> Tensor:
+        """Say which points are allowed. It is measured in fp64, and a point that holds NaN is never allowed."""
+        device = x.device
+        if device.type == "mps":  # Apple's GPUs have no fp64.
+            point, x = point.cpu(), x.cpu()
+        point, x = point.double(), x.double()
+        in_range = (self.clip(point) == point).flatten(1).all(1)
+        return (in_range & self._allows(point, x)).to(device)
+
+    def _allows(self, point: Tensor, x: Tensor) -> Tensor:
+        return self.distance(point, x) <= self.eps
+
+    @abstractmethod
+    def distance(self, point: Tensor, x: Tensor) -> Tensor:
+        """Return for each example the smallest `eps` that would allow its point."""
+
+    @abstractmethod
+    def largest_eps(self, x: Tensor) -> float:
+        """Return the size beyond which the set grows no further, for examples shaped like these."""
+
+    def clip(self, point: Tensor) -> Tensor:
+        """Bring every value into the inputs' range. Nothing outside this package knows that range."""
+        return point.clamp(0, 1)
+
+    def succeeds(self, logits: Tensor, y: Tensor) -> Tensor:
+        """Say on which examples these logits are what the attack is after."""
+        return logits.argmax(1) == y if self.targeted else logits.argmax(1) != y
+
+    # How it is searched. Every gradient attack is made of `start`, `stride` and `project`.
+
+    @property
+    @abstractmethod
+    def radius(self) -> float:
+        """How far the edge of the set is from `x`, in moves of size one. The attacks scale their steps by it."""
+
+    @abstractmethod
+    def start(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        """Draw a random perturbation for each example."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor) -> Tensor:
+        """Return the steepest move of size one. An undefined gradient moves nothing."""
+
+    @abstractmethod
+    def project(self, point: Tensor, x: Tensor) -> Tensor:
+        """Return an allowed input near `point`."""
+
+    def stride(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """Return the move for a step of size one, which `project` will follow."""
+        return self.direction(gradient)
+
+    def single_step(self, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
+        """Return where an attack of only one step goes from `point`."""
+        return self.project(point.add(self.stride(gradient, x), alpha=2 * self.radius), x)
+
+    def random_point(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        return self.project(x + self.start(x, generator), x)
+
+    def random_corner(self, x: Tensor, generator: Generator | None = None) -> Tensor:
+        """Draw an allowed input that is as far from `x` as the set goes."""
+        return self.project(x + self.radius * self.direction(self.start(x, generator)), x)
+
+    def stirred(self, x: Tensor, generator: Generator) -> Tensor:
+        """Draw an input, allowed or not, that moves each unit of a network about as far as an attack could."""
+        return self.random_corner(x, generator)
+
+    def repainted(self, point: Tensor, x: Tensor, window: Tensor, signs: Tensor) -> Tensor:
+        """Propose a random search's next point, by pushing a window of `point` the way that `signs` say."""
+        return self.project(point + 2 * self.radius * self.direction(window * signs), x)
+
+    def search(self, model: Searched, x: Tensor, loss: Callable[[Tensor], Tensor], thorough: bool) -> Tensor:
+        """Return for each example the allowed input with the highest `loss(logits)` that can be found.
+
+        A threat that gradient steps search badly writes this and sets `has_search`. Training and PGD's figure then
+        use it as it is, and the fast, deep and targeted attacks use it with `thorough`.
+        """
+        raise NotImplementedError
+
+
+def spelled_number(value: float) -> str:
+    """Write a number as a user would type it, in 255ths where that is exact and shorter."""
+    if abs(value) < 1000 and len(repr(value)) > 10:
+        levels = Fraction(value * 255).limit_denominator(100)
+        if float(levels) / 255 == value:
+            return f"{float(levels):g}/255"
+    return str(value)
