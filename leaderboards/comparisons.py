@@ -40,12 +40,21 @@ class Comparison:
         return next(filter(self._plans, shared), shared[0] if shared else Study())
 
     @cached_property
-    def planned(self) -> bool:
+    def planned_as(self) -> tuple[str, str] | None:
+        """Return the plan's words for the row and for its baseline, if the plan has this pair."""
         return self._plans(self.study)
 
     @property
+    def planned(self) -> bool:
+        return self.planned_as is not None
+
+    @property
+    def needs_trials(self) -> bool:
+        return self.verdict == UNDECIDED and verdict_on(*self.contrast.without_headroom, self.study.gap) != UNDECIDED
+
+    @property
     def exploratory(self) -> bool:
-        return not self.planned and (bool(self.study.planned) or not self.alone)
+        return not self.planned and (bool(self.study.planned or self.study.earlier_attempts) or not self.alone)
 
     @cached_property
     def sides(self) -> tuple[Row, Row]:
@@ -189,9 +198,12 @@ class Comparison:
             "to_settle": list(map(vars, self.needs)),
         }
 
-    def _plans(self, study: Study) -> bool:
-        orders = [(self.row, self.control), (self.control, self.row)]
-        return any(fits(a, row, study) and fits(b, other, study) for a, b in study.planned for row, other in orders)
+    def _plans(self, study: Study) -> tuple[str, str] | None:
+        for pair in study.planned:
+            for row_words, control_words in (pair, pair[::-1]):
+                if fits(row_words, self.row, study) and fits(control_words, self.control, study):
+                    return row_words, control_words
+        return None
 
     def _verdict(self, low: float, high: float) -> str:
         return f"no verdict: {self.obstacle}" if self.obstacle else verdict_on(low, high, self.study.gap)

@@ -25,7 +25,7 @@ from bench.plugins.naming import plugin_in
 from bench.records.identity import CODE
 from bench.records.intervals import Score, Spread, score, spread
 from bench.records.result import Flag, TrainingInfo
-from bench.records.run import SearchInfo
+from bench.records.tuning import SearchInfo
 
 THREAT = {"norm", "eps", "step", "steps", "other_threats", "eps_warmup"}
 METHODS_OWN = ("kl_weight", "awp_", "fat_", "ft_", "nft_")  # the starts of settings that only some methods read
@@ -93,7 +93,9 @@ class Row:
     def sample(self, attack: str, *, fixed: bool) -> Sample:
         if (attack, fixed) not in self._samples:
             outcomes = [own.outcomes[attack] for own in self.checkpoints]
-            self._samples[attack, fixed] = Sample(outcomes, () if fixed else self.seeds, tuned=self.spreads_seeds)
+            headroom = self.search.headroom if self.search and not fixed and attack != CLEAN else None
+            seeds = () if fixed else self.seeds
+            self._samples[attack, fixed] = Sample(outcomes, seeds, tuned=self.spreads_seeds, headroom=headroom or 0)
         return self._samples[attack, fixed]
 
     @property

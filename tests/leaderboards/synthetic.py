@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.norms import NORMS
 from bench.records.result import Corruptions, DataInfo, Flag, ModelInfo, Result, ThreatInfo, TrainingInfo
-from bench.records.run import SearchInfo
+from bench.records.tuning import SearchInfo
 
 SOFTMAX = Flag("softmax_output", "The model ends in a softmax, which hides its gradients.")
 SETTINGS = {
@@ -39,6 +39,12 @@ def training(history=(), data_sha256="train", last_pgd20=48.0, code=None, search
 def searched(lr, tried=(0.03, 0.1, 0.3, 1.0), **recipe):
     """The settings of a run whose rate a search chose."""
     return {"lr": lr, "search": SearchInfo({"lr": lr}, {"lr": list(tried)}, len(tried), [100], recipe, 50.0)}
+
+
+def recipe(method, *counts, n=200, settings=None, **given):
+    """One result for each seed, with that many robust examples."""
+    runs = [training(method=method, seed=seed, **settings or {}) for seed in range(len(counts))]
+    return [result(f"{method}-{s}", runs[s], fast=ones(count, n), **given) for s, count in enumerate(counts)]
 
 
 def ones(count, examples=200):

@@ -11,16 +11,11 @@ import pytest
 
 import bench
 from bench.cli.main import main
-from bench.leaderboards.study import Study, read_study, remember
-from tests.leaderboards.synthetic import SOFTMAX, ones, result, save, searched, training
+from bench.leaderboards.planning import adopt_plan
+from bench.leaderboards.study import Study, read_study
+from tests.leaderboards.synthetic import SOFTMAX, ones, recipe, result, save, searched, training
 
 ONE_SEED = Path(__file__).parents[1] / "formats/1/board"
-
-
-def recipe(method, *counts, n=200, **given):
-    return [
-        result(f"{method}-{s}", training(method=method, seed=s), fast=ones(c, n), **given) for s, c in enumerate(counts)
-    ]
 
 
 def only(*sides, **given):
@@ -111,7 +106,7 @@ def test_a_chosen_attack_is_compared_where_it_reached_them_all():
 def studied(folder, study, **counts):
     for made in (made for method, own in counts.items() for made in recipe(method, *own)):
         save(folder / made.name, made)
-    remember(folder, study)
+    adopt_plan(folder, study)
     return folder
 
 
@@ -150,10 +145,10 @@ def test_without_a_plan_several_comparisons_are_exploratory():
 
 def test_looks_that_results_have_met_are_not_planned_anew(tmp_path):
     first = Study(planned=[("mart", "at")], looks=[3, 5])
-    remember(tmp_path, replace(first, looks=[3]))
-    remember(tmp_path, first)
-    remember(studied(tmp_path, first, at=(1, 2, 3)), replace(first, looks=[3, 5, 8], gap=2))
-    assert read_study([tmp_path]) == replace(first, gap=2)
+    adopt_plan(tmp_path, replace(first, looks=[3]))
+    adopt_plan(tmp_path, first)
+    adopt_plan(studied(tmp_path, first, at=(1, 2, 3)), replace(first, looks=[3, 5, 8], gap=2))
+    assert (read_study([tmp_path]).looks, read_study([tmp_path]).gap) == ([3, 5], 2)
 
 
 @pytest.mark.parametrize("text", ['{"gap": -1}', '{"planned": ["at"]}', "[", '{"looks": "3"}'])
@@ -226,7 +221,7 @@ def test_a_pair_that_a_board_shows_both_ways_is_warned_of_once(tmp_path):
     longer = [
         result(f"mart-{seed}", training(method="mart", seed=seed, epochs=400), fast=ones(150)) for seed in range(3)
     ]
-    remember(save(tmp_path, *recipe("at", 100, 104, 99), *longer), Study(planned=[("mart", "at")]))
+    adopt_plan(save(tmp_path, *recipe("at", 100, 104, 99), *longer), Study(planned=[("mart", "at")]))
     (warning,) = bench.leaderboard([tmp_path]).boards[0].warnings
     assert warning.endswith("epochs for MART + MSGD (epochs=400) against AT + MSGD (epochs=200).")
 
@@ -235,7 +230,7 @@ def test_a_pair_that_a_board_shows_both_ways_is_warned_of_once(tmp_path):
 def test_unequal_budgets_that_spare_the_planned_pairs_say_so(tmp_path, planned, even):
     searches = {"at": searched(0.1), "mart": searched(0.1), "awp": searched(0.1, (0.03, 0.1, 0.3))}
     runs = [result(name, training(method=name, **search), fast=ones(100)) for name, search in searches.items()]
-    remember(save(tmp_path, *runs), Study(planned=planned))
+    adopt_plan(save(tmp_path, *runs), Study(planned=planned))
     (warning,) = bench.leaderboard([tmp_path]).boards[0].warnings
     assert "3 trials for AWP" in warning
     assert ("not within a planned pair" in warning) == even
