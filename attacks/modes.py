@@ -68,6 +68,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
 
 
+@contextmanager
+def autotuned_convolutions(wanted: bool) -> Iterator[None]:
+    """Let cuDNN time its algorithms for each new shape, or forbid it. Timing repays itself only where shapes recur."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 def allows_tf32(device: torch.device) -> bool:
     """Whether "fp32" on this device may now mean TF32, which came with bf16 in NVIDIA's Ampere."""
     backends: Any = torch.backends

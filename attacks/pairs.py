@@ -104,7 +104,8 @@ class Pairs:
     def _verify(self, examples: Tensor, points: Tensor) -> None:
         broken = self.verifier.breaks(self.threat, points, self.x[examples], self.y[examples])
         # An example may fall to several rivals at once, and keeps the last of those points.
-        rows = torch.arange(len(examples), device=examples.device).masked_fill(~broken, -1)
-        row = torch.full_like(self.y, -1).scatter_reduce_(0, examples, rows, "amax")[examples]
+        # The row numbers are floats, because MPS cannot take the maximum of integers in this way.
+        rows = torch.arange(len(examples), dtype=torch.float32, device=examples.device).masked_fill(~broken, -1)
+        row = rows.new_full(self.y.shape, -1).scatter_reduce_(0, examples, rows, "amax")[examples].long()
         self.breaks[examples] = points[row].where(per_example(row >= 0, points), self.breaks[examples])
         self.standing[examples] &= row < 0

@@ -44,11 +44,10 @@ def smallest_breaks(attack_model: AttackModel, verifier: Verifier, ball: Threat,
             examples = batch // rivals.each
             columns = x[examples], y[examples], rivals.classes(batch), rivals.margins[batch], points[batch]
             points[batch], radii[batch] = attack_model.in_batches(search, *columns)
-    best = pairs[radii[pairs].argsort(descending=True, stable=True)]  # so each example's smallest comes last
-    chosen = torch.zeros_like(y).scatter_reduce_(
-        0, best // rivals.each, torch.arange(len(best), device=x.device), "amax"
-    )
-    return _just_across(verifier, ball, x, y, points[best[chosen]] - x)
+    finalists = torch.full_like(radii, torch.inf)
+    finalists[pairs] = radii[pairs].clamp_max(torch.finfo(radii.dtype).max)
+    best = finalists.view(len(x), -1).argmin(1) + rivals.each * torch.arange(len(x), device=x.device)
+    return _just_across(verifier, ball, x, y, points[best] - x)
 
 
 def _linearised(

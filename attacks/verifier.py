@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bench.attacks.attack_model import Network
-from bench.attacks.modes import full_precision
+from bench.attacks.modes import autotuned_convolutions, full_precision
 from bench.errors import AttackError
 from bench.threats import Threat
 
@@ -18,7 +18,8 @@ class Verifier:
         self.rows = rows
 
     def logits(self, x: Tensor) -> Tensor:
-        with torch.no_grad(), full_precision(x.device):
+        # The batches come in ever new sizes, and cuDNN would time every convolution again for each.
+        with torch.no_grad(), full_precision(x.device), autotuned_convolutions(False):
             # A clone, since a model may normalise its input in place.
             batches = [part.clone(memory_format=torch.contiguous_format) for part in x.split(self.rows)]
             logits = torch.cat([self.model(batch) for batch in batches]).float()

@@ -64,8 +64,12 @@ def seed_all(seed: int) -> None:
 def own_random_state(device: torch.device) -> Iterator[None]:
     """Inside, the global generators may be reseeded; the caller finds them as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    if device.type == "mps":
+        gpu_and_cpu = torch.random.fork_rng([0], device_type="mps")
+    else:
+        gpu_and_cpu = torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else [])
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else []):
+        with gpu_and_cpu:
             yield
     finally:
         random.setstate(python_state)

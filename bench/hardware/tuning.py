@@ -5,8 +5,8 @@ picks its algorithms by a clock. Each speed-up is held against the plain model i
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.attacks.attack_model import AttackModel, Network
+from bench.attacks.modes import autotuned_convolutions as autotuned_convolutions
 from bench.attacks.modes import eval_mode, full_precision, seeded
 from bench.attacks.surrogates import Surrogate, reattached
 from bench.errors import ModelError, out_of_memory
@@ -66,16 +67,6 @@ def drop_speed_ups(attack_model: AttackModel) -> bool:
     attack_model.drop_graphs()
     attack_model.note("Memory ran out, so attacks go on with the model itself.")
     return True
-
-
-@contextmanager
-def autotuned_convolutions(wanted: bool) -> Iterator[None]:
-    """cuDNN times its algorithms for each new shape, which repays itself when shapes recur."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, wanted
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
 
 
 def pass_flops(model: nn.Module, x: Tensor) -> int:

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 import bench
-from bench.attacks.modes import full_precision
+from bench.attacks.modes import autotuned_convolutions, full_precision
 from bench.data.split import ArraySplit
 from bench.evaluation.attacks import Attack, AutoAttack, Batch, Fast, Pgd
 from bench.evaluation.subject import Subject, describe_model
 from bench.evaluation.target import Target
-from bench.hardware.tuning import autotuned_convolutions, pass_flops, training_dtype
+from bench.hardware.tuning import pass_flops, training_dtype
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.records.result import DataInfo

@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 from torch.nn import functional as F
 
 from bench.attacks import output_gradients
+from bench.attacks.modes import autotuned_convolutions
 from bench.attacks.verifier import Verifier
 from bench.errors import AttackError
 from bench.threats import make_threat
@@ -105,3 +106,10 @@ def test_the_usual_radius_follows_the_data(values, linf, l2):
 
 def test_the_l1_radius_leaves_the_digits_most_of_their_ink():
     assert [make_threat("l1", values=values).eps for values in (64, 784, 3072, 150_528)] == [1.5, 10, 12, 255]
+
+
+def test_the_verifier_never_lets_cudnn_time_its_algorithms():
+    seen = []
+    with autotuned_convolutions(True):
+        Verifier(lambda x: seen.append(torch.backends.cudnn.benchmark) or x).logits(torch.rand(3, 2))
+        assert (seen, torch.backends.cudnn.benchmark) == ([False], True)
