@@ -1,7 +1,5 @@
 """Finding a network's head, the layer that turns features into logits, and replacing it for other classes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench.errors import ModelError
 from bench.models.huggingface import HuggingFaceNetwork
-from bench.models.outputs import tensors_in
+from bench.models.outputs import in_eval_mode, tensors_in
 from bench.models.registry import build_network, is_hub_model
 from bench.models.state_dicts import copy_what_fits
 from bench.wording import cause
@@ -25,7 +23,7 @@ def head_parameters(network: nn.Module, x: Tensor) -> set[Tensor]:
 
     The operations are followed, and not the layers, because a cosine head reads its weight without calling a layer.
     """
-    with _in_eval_mode(network):
+    with in_eval_mode(network):
         outputs = tensors_in(network(x.clone()))
         # Of several outputs, the logits are the narrowest, since features are wider.
         widths = {place: part.numel() // len(x) for place, part in outputs.items() if _has_rows(part, len(x))}
@@ -83,7 +81,7 @@ def resize_head(network: nn.Module, shape: tuple[int, ...], outputs: int) -> Non
             layer.bias = nn.Parameter(layer.bias.new_empty(outputs))
         setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", outputs)
         layer.reset_parameters()
-    with torch.no_grad(), _in_eval_mode(network):
+    with torch.no_grad(), in_eval_mode(network):
         network(x)  # This raises if a later layer still expects the old count.
 
 
@@ -131,14 +129,3 @@ def _address(tensor: Tensor) -> int:
 
 def _has_rows(tensor: Tensor, rows: int) -> bool:
     return tensor.is_floating_point() and tensor.shape[:1] == (rows,)
-
-
-@contextmanager
-def _in_eval_mode(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():  # Parents come first.
-            module.train(training)

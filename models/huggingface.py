@@ -1,5 +1,6 @@
 """Hugging Face image classifiers, through transformers. No code from the hub or from a model's folder is run."""
 
+import inspect
 import json
 import re
 from collections.abc import Iterator
@@ -7,16 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from bench.errors import ModelError
-from bench.models.image_format import ImageFormat, import_transformers, processed
+from bench.models.image_format import ImageFormat
+from bench.models.image_processors import import_transformers, measure_processor
 from bench.models.model_source import ModelSource
-from bench.models.normalization import NONE, Normalization
-from bench.models.state_dicts import Weights, copy_what_fits
+from bench.models.normalization import Normalization
+from bench.models.state_dicts import Weights, copy_what_fits, unfitting_keys
+from bench.records.weight_folders import is_model_folder, weight_files
 from bench.wording import cause, listing
 
 _CONFIG_KEY = "_extra_state"
@@ -25,15 +26,19 @@ _NOT_THE_ARCHITECTURE = re.compile(r"^_|implementation|auto_map|quantization|^tr
 
 
 class HuggingFaceNetwork(nn.Module):
-    """Gives bare logits. Its state holds its configuration, so that a checkpoint opens without the hub."""
+    """A transformers model that gives bare logits. Its state holds its configuration, so a checkpoint needs no hub."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._size_of_positions = _size_of_positions(model)
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.model(pixel_values=x).logits
+        options = {}
+        if self._size_of_positions and tuple(x.shape[2:]) != self._size_of_positions:
+            options["interpolate_pos_encoding"] = True
+        logits: Tensor = self.model(pixel_values=x, **options).logits
         return logits
 
     def get_extra_state(self) -> Tensor:
@@ -44,30 +49,31 @@ class HuggingFaceNetwork(nn.Module):
         """The configuration was read before the network was built."""
 
     def with_classes(self, classes: int) -> "HuggingFaceNetwork":
-        """The same backbone under a fresh head."""
+        """Return the same backbone under a fresh head."""
         fresh = _fresh(_config(self.model.config.to_dict(), classes))
         copy_what_fits(self.model, fresh, keep=lambda key: not _in_head(key))
         return HuggingFaceNetwork(fresh)
 
 
 def open_hf_model(name: str) -> ModelSource:
-    """`name` is on the hub, or a folder."""
-    with _quietly(f"load {name}") as transformers:
-        place = _place(name)
+    """Open a model on the hub, or in a folder."""
+    place = _place(name)
+    if is_model_folder(Path(place)):
+        weight_files(Path(place))  # This names a missing shard at once.
+    with _quietly(f"load {name}"):
         config = _config(_settings(place))
-        processor = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
-        image_format, normalization = _preprocessing(processor, name)
+        image_format, normalization = _preprocessing(name)
         model, missing, _ = _filled(config, place)
     if lost := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
         raise ModelError(f"{name} has no weights for {listing(lost, 3)}.")
-    names = [config.id2label[label] for label in range(config.num_labels)]
-    network, short = HuggingFaceNetwork(model), Path(place).resolve().name
+    network, short_name = HuggingFaceNetwork(model), Path(place).resolve().name
+    arch = f"hf:{short_name if Path(place).is_dir() else name}"
     return ModelSource(
-        short,
-        lambda shape, classes, images: (network, f"hf:{short if Path(place).is_dir() else name}"),
+        short_name,
+        lambda shape, classes, images: (network, arch),
         normalization=normalization,
         image_format=image_format,
-        class_names=None if missing or names[0] == "LABEL_0" else names,
+        class_names=None if missing else _class_names(config),
         pretrained=True,
         has_head=not missing,
     )
@@ -79,9 +85,8 @@ def is_hf_folder(path: Path) -> bool:
 
 
 def hf_image_format(name: str) -> ImageFormat:
-    with _quietly(f"load {name}") as transformers:
-        processor = transformers.AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
-        return _preprocessing(processor, name)[0]
+    with _quietly(f"load {name}"):
+        return _preprocessing(name)[0]
 
 
 def fresh_hf_network(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -98,7 +103,7 @@ def holds_hf_network(weights: Weights) -> bool:
 
 
 def filled_hf_network(name: str, weights: Weights, file: Path) -> nn.Module:
-    """By the configuration among the weights; `name` is looked up only if there is none."""
+    """Build the network by the configuration among the weights, and fill it. Without one, `name` is looked up."""
     with _quietly(f"load {file}"):
         if holds_hf_network(weights):
             config = _config(json.loads(weights[_CONFIG_KEY].numpy().tobytes()))
@@ -109,11 +114,17 @@ def filled_hf_network(name: str, weights: Weights, file: Path) -> nn.Module:
             config = _config(settings, heads[-1] if heads else None)
         model, missing, extra = _filled(config, None, state_dict=weights)
     if missing or extra:
-        problems = "; ".join(
-            f"{kind}: {listing(keys)}" for kind, keys in (("missing", missing), ("extra", extra)) if keys
-        )
-        raise ModelError(f"{file} does not fit hf:{name}; {problems}.")
+        raise ModelError(f"{file} does not fit hf:{name}; {unfitting_keys({'missing': missing, 'extra': extra})}.")
     return HuggingFaceNetwork(model)
+
+
+def _size_of_positions(model: Any) -> tuple[int, ...] | None:
+    """Give the image size of a transformer's position embeddings, if it interpolates them only when it is told to."""
+    parts = [model, *model.children()]  # CLIP's classifier hands the keyword on without naming it.
+    if not any("interpolate_pos_encoding" in inspect.signature(part.forward).parameters for part in parts):
+        return None
+    size = getattr(model.config, "vision_config", model.config).image_size
+    return (size, size) if isinstance(size, int) else tuple(size)
 
 
 def _in_head(key: str) -> bool:
@@ -121,6 +132,7 @@ def _in_head(key: str) -> bool:
 
 
 def _place(name: str) -> str:
+    """Give the folder that `name` is, or else the name on the hub."""
     folder = Path(name).expanduser()
     if not name or (not folder.is_dir() and name.startswith((".", "/", "~"))):
         raise ModelError(f"hf:{name} names neither a folder nor a model on the hub.")
@@ -132,6 +144,7 @@ def _settings(place: str) -> dict[str, Any]:
 
 
 def _architecture(settings: Any) -> Any:
+    """Keep only the settings that describe the network, at every depth."""
     if not isinstance(settings, dict):
         return settings
     return {key: _architecture(value) for key, value in settings.items() if not _NOT_THE_ARCHITECTURE.search(str(key))}
@@ -154,48 +167,39 @@ def _fresh(config: Any) -> Any:
 
 
 def _filled(config: Any, place: str | None, **options: Any) -> tuple[Any, list[str], list[str]]:
-    """With the missing and the extra keys. The library's loader knows how its key names have changed."""
+    """Return the model, its missing keys and the extra ones. The library's loader knows its former key names."""
     with torch.device("meta"):
         kind = type(_fresh(config))
     model, report = kind.from_pretrained(place, config=config, dtype=torch.float32, output_loading_info=True, **options)
     return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 
-def _preprocessing(processor: Any, name: str) -> tuple[ImageFormat, Normalization]:
-    """The processor resizes and crops. The rest of its work must be a normalisation, which joins the model."""
-    normalization = NONE
-    if getattr(processor, "do_normalize", False):
-        normalization = Normalization(*(tuple(np.ravel(part)) for part in (processor.image_mean, processor.image_std)))
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (normalization.mean, normalization.std))
-    wide, tall = (Image.new("RGB", size, (250, 120, 10)) for size in ((400, 300), (300, 400)))
-    pixels, theirs = processed(processor, wide), processor(tall, return_tensors="pt")["pixel_values"][0]
-    same = pixels.shape == theirs.shape and torch.allclose((pixels / 255 - mean) / std, theirs, atol=1e-4)
-    if not same or pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].tolist() != [250, 120, 10]:
-        raise ModelError(
-            f"The image processor of {name} does more than resize, crop and normalise RGB images. "
-            "Wrap the model in a module that takes pixels in [0, 1], and give it as FILE.py:callable."
-        )
+def _preprocessing(name: str) -> tuple[ImageFormat, Normalization]:
+    processor = import_transformers().AutoImageProcessor.from_pretrained(_place(name), trust_remote_code=False)
+    size, normalization = measure_processor(processor)
     settings = json.loads(processor.to_json_string()) | {"image_processor_type": type(processor).__name__}
-    channels, height, width = pixels.shape
-    # What comes closest to it, for other sizes.
-    edge = settings["size"].get("shortest_edge")
-    fraction = settings.get("crop_pct") or min(1.0, height / (edge or settings["size"].get("height") or height))
-    interpolation = "bicubic" if settings.get("resample") == Image.Resampling.BICUBIC else "bilinear"
-    mode = "center" if edge else "squash"
+    mode = "center" if settings["size"].get("shortest_edge") else "squash"
     description = json.dumps(_architecture(settings), sort_keys=True)
-    return ImageFormat((channels, height, width), fraction, interpolation, mode, processor=description), normalization
+    return ImageFormat(size, crop_mode=mode, processor=description), normalization
+
+
+def _class_names(config: Any) -> list[str] | None:
+    names = [config.id2label[label] for label in range(config.num_labels)]
+    if names[0] == "LABEL_0":  # The library makes these up.
+        return None
+    # TensorFlow's ImageNet models, such as MobileNet, have an output before the thousand classes.
+    return names[1:] if len(names) == 1001 and names[0].lower() == "background" else names
 
 
 @contextmanager
-def _quietly(task: str) -> Iterator[Any]:
-    """transformers would print a report of the keys, which we check ourselves."""
-    transformers = import_transformers()
-    logging = transformers.logging
+def _quietly(task: str) -> Iterator[None]:
+    """Turn the library's errors into ours, and silence its report of the keys, which we check ourselves."""
+    logging = import_transformers().logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield transformers
+        yield
     except ModelError:
         raise
     except Exception as error:

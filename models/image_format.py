@@ -3,48 +3,63 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
 
-from bench.errors import ModelError, UsageError
+from bench.errors import UsageError
+from bench.models.image_processors import scaled_processor, uint8_transform
 from bench.records.run import Card
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """Resized to size / crop_fraction, then cropped in the centre."""
+    """An image is resized to `size` divided by `crop_fraction`, and then cropped to `size` in the centre."""
 
     size: tuple[int, int, int]
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
-    # timm's: "center" fits the shorter side, "squash" both, "border" the longer. "crop" does not resize.
+    # As in timm, "center" fits the shorter side, "squash" both and "border" the longer. "crop" does not resize.
     crop_mode: str = "center"
-    border: tuple[float, ...] = (0.0, 0.0, 0.0)  # the colour of its padding
-    processor: str | None = None  # the JSON of a transformers image processor, which then does the work at this size
+    border: tuple[float, ...] = (0.0, 0.0, 0.0)  # the colour of the padding
+    processor: str | None = None  # the JSON of a transformers image processor, which then does all the work
+    # timm publishes the accuracy of some models at another side or crop than they were trained at.
+    test_side: int | None = field(default=None, compare=False)
+    test_crop_fraction: float = field(default=1.0, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", tuple(self.size))  # JSON has only lists
+        object.__setattr__(self, "size", tuple(self.size))  # JSON has only lists.
         object.__setattr__(self, "border", tuple(self.border))
         if len(self.size) != 3 or self.size[0] not in (1, 3) or min(self.size) < 1:
             raise UsageError(f"Images cannot be read at {self.size}: it takes 1 or 3 channels and a positive size.")
 
     @classmethod
     def from_timm(cls, config: dict[str, Any]) -> "ImageFormat":
-        mode = config.get("crop_mode") or "center"
-        image_format = cls(config["input_size"], config["crop_pct"], config["interpolation"], mode)
-        return replace(image_format, border=config["mean"]) if mode == "border" else image_format
+        size, crop = tuple(config["input_size"]), config["crop_pct"]
+        image_format = cls(size, crop, config["interpolation"], config.get("crop_mode") or "center")
+        if image_format.crop_mode == "border":
+            image_format = replace(image_format, border=config["mean"])
+        test_size, test_crop = tuple(config.get("test_input_size") or size), config.get("test_crop_pct") or crop
+        if (test_size, test_crop) != (size, crop):
+            image_format = replace(image_format, test_side=test_size[-1], test_crop_fraction=test_crop)
+        return image_format
 
     def at(self, size: tuple[int, int, int]) -> "ImageFormat":
-        return self if tuple(size) == self.size else replace(self, size=size, processor=None)
+        """Give the format for a size that the user asks for. timm's test size comes with timm's test crop."""
+        _, height, width = size
+        if self.processor and tuple(size) != self.size:
+            processor = scaled_processor(json.loads(self.processor), height / self.size[1], width / self.size[2])
+            return replace(self, size=size, processor=json.dumps(processor, sort_keys=True))
+        if height == width == self.test_side:
+            return replace(self, size=size, crop_fraction=self.test_crop_fraction)
+        return replace(self, size=size)
 
     def transform(self) -> Callable[[Image], Tensor]:
-        """The library's own evaluation transform, short of normalising: it gives uint8."""
+        """Build the library's evaluation transform, short of normalising. It gives uint8."""
         if self.processor:
-            return partial(processed, _processor(self.processor))
+            return uint8_transform(json.loads(self.processor), self.size)
         from timm.data import create_transform
         from torchvision import transforms
 
@@ -70,25 +85,3 @@ def trained_format(card: Card) -> ImageFormat | None:
         return None
     # Arrays are never resized, whatever the settings say.
     return image_format if math.prod(image_format.size) == math.prod(card.shape) else None
-
-
-def processed(processor: Any, image: Image) -> Tensor:
-    pixels: Tensor = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"][0]
-    return pixels.float().round().clamp(0, 255).byte()
-
-
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ModelError('hf: models need transformers: run `pip install ".[hf]"` in a clone of bench.') from error
-    return transformers
-
-
-def _processor(description: str) -> Any:
-    """Only one of the library's own classes, since a checkpoint may have brought the description."""
-    transformers, settings = import_transformers(), json.loads(description)
-    kind = getattr(transformers, settings["image_processor_type"], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)) or "Timm" in kind.__name__:
-        raise ModelError(f"transformers has no image processor {settings['image_processor_type']} that bench can use.")
-    return kind.from_dict(settings)  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ def fresh_timm_network(name: str, shape: tuple[int, ...], classes: int) -> nn.Mo
         config = timm.models.get_pretrained_cfg(name)
         size = {"img_size": shape[1:]} if config and config.fixed_input_size else {}
         network: nn.Module = timm.create_model(name, in_chans=shape[0], num_classes=classes, **size)
-        with torch.no_grad():  # many of them shrink a small image to nothing, and only say so when run
+        with torch.no_grad():  # Many of them shrink a small image to nothing, and only say so when run.
             network.eval()(torch.zeros(1, *shape))
     except Exception as error:
         raise ModelError(f"timm cannot build {name} for {dimensions(shape)} images ({cause(error)}).") from error
@@ -32,8 +32,11 @@ def fresh_torchvision_network(name: str, shape: tuple[int, ...], classes: int) -
 
     if name not in (names := models.list_models(models)):
         raise ModelError(f"torchvision has no classifier '{name}'.{did_you_mean(name, names)}")
-    options: dict[str, Any] = {"image_size": shape[1]} if name.startswith("vit_") else {}
-    options |= {"init_weights": True} if name in ("googlenet", "inception_v3") else {}  # they warn without it
+    options: dict[str, Any] = {}
+    if name.startswith("vit_"):
+        options["image_size"] = shape[1]
+    if name in ("googlenet", "inception_v3"):
+        options["init_weights"] = True  # They warn without it.
     try:
         network: nn.Module = models.get_model(name, num_classes=classes, **options)
     except (AssertionError, ValueError) as error:
@@ -48,19 +51,20 @@ def fresh_torchvision_network(name: str, shape: tuple[int, ...], classes: int) -
 def open_timm_model(name: str) -> ModelSource:
     import timm
 
-    name = name if ":" in name else _known_name(name)  # timm's own `hf-hub:` and `local-dir:` pass through
-    reconnect_hub()
-    try:
-        network = timm.create_model(name, pretrained=True)
-    except Exception as error:
-        raise ModelError(f"timm could not get pretrained weights for {name} ({cause(error)}).") from error
+    names_a_place = ":" in name  # as timm's `hf-hub:` and `local-dir:` do
+    if not names_a_place:
+        name = _known_name(name)
+    network = _pretrained(name)
     config = {"fixed_input_size": False} | network.pretrained_cfg | timm.data.resolve_model_data_config(network)
     size = tuple(config["input_size"])
+    arch = f"timm:{config['architecture'] if names_a_place else name}"
 
     def load(shape: tuple[int, ...], classes: int, images: object) -> tuple[nn.Module, str]:
-        if len(shape) != 3 or shape[0] != size[0] or (config["fixed_input_size"] and shape != size):
+        if len(shape) != 3 or shape[0] != size[0]:
             raise ModelError(f"{name} takes images of {dimensions(size)}, but the data's are {dimensions(shape)}.")
-        return network, f"timm:{config['architecture'] if ':' in name else name}"
+        if config["fixed_input_size"] and shape != size:
+            return _pretrained(name, img_size=shape[1:]), arch  # timm resamples the position embeddings.
+        return network, arch
 
     names = config.get("label_names") or (imagenet_names() if network.num_classes == 1000 else None)
     return ModelSource(
@@ -86,14 +90,17 @@ def timm_image_format(name: str) -> ImageFormat | None:
 
 
 def imagenet_names() -> list[str]:
-    """ImageNet-1k's classes by label, each with its synonyms."""
+    """List ImageNet-1k's classes by label, each with its synonyms."""
     from timm.data import ImageNetInfo
 
     return list(ImageNetInfo().label_descriptions())
 
 
 def reconnect_hub() -> None:
-    """timm 1.0.9, which robustbench pins, gives up on huggingface_hub 2 because an upload helper has gone."""
+    """Let timm 1.0.9, which robustbench pins, download through huggingface_hub 2.
+
+    It takes that version for absent, because a helper for uploads has gone.
+    """
     from huggingface_hub import errors, hf_hub_download
     from timm.models import _hub
 
@@ -101,6 +108,17 @@ def reconnect_hub() -> None:
         vars(_hub).update(
             _has_hf_hub=True, hf_hub_download=hf_hub_download, EntryNotFoundError=errors.EntryNotFoundError
         )
+
+
+def _pretrained(name: str, img_size: tuple[int, ...] | None = None) -> Any:
+    import timm
+
+    reconnect_hub()
+    try:
+        return timm.create_model(name, pretrained=True, img_size=img_size)  # timm drops a keyword that is None.
+    except Exception as error:
+        at_size = f" at {dimensions(img_size)} pixels" if img_size else ""
+        raise ModelError(f"timm could not get pretrained weights for {name}{at_size} ({cause(error)}).") from error
 
 
 def _known_name(name: str) -> str:

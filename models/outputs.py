@@ -1,11 +1,12 @@
 """Finding one row of logits for each example in whatever a network returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from bench.errors import RunError, out_of_memory
 from bench.wording import cause, dimensions
@@ -32,6 +33,19 @@ def failure(error: Exception, model: str, x: Tensor) -> ModelFailure:
 def own_cause(error: BaseException) -> str:
     """TorchScript puts the cause last, after a traceback of its own."""
     return str(error).strip().splitlines()[-1].rstrip(".") if "TorchScript interpreter" in str(error) else cause(error)
+
+
+@contextmanager
+def in_eval_mode(network: nn.Module) -> Iterator[None]:
+    """Put the network in eval mode for a while. Afterwards each layer has its former mode."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():  # Parents come first.
+            if module.training != training:
+                module.train(training)
 
 
 def tensors_in(output: Any, place: str = "", depth: int = 3) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from bench.models import small_networks
 from bench.models.huggingface import fresh_hf_network
 from bench.models.libraries import fresh_timm_network, fresh_torchvision_network
 from bench.models.resnets import PreActResNet18, ResNet, WideResNet
+from bench.models.seeding import build_from_our_seed
 from bench.plugins.user_code import load_callable, project_of
 from bench.wording import cause, did_you_mean, dimensions
 
@@ -31,7 +32,7 @@ _SMALL = {
 def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """`shape` is one input's: (C, H, W), or any other for fc-a, fc-b and the user's own."""
     if is_user_code(arch):
-        return build_user_network(arch, classes)
+        return build_from_our_seed(partial(build_user_network, arch, classes))
     name = arch.strip().lower()
     build = partial(fresh_hf_network, arch.strip()[3:]) if name.startswith("hf:") else _builder(name)
     if len(shape) != 3 and not name.startswith("fc-"):

@@ -102,8 +102,13 @@ def load_weights(network: nn.Module, weights: Weights) -> None:
     ]
     problems = {"missing": missing, "extra": extra, "wrong shape": misshapen, "tied, but not in the file": untied}
     if any(problems.values()):
-        raise ModelError("; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys))
+        raise ModelError(unfitting_keys(problems))
     network.load_state_dict(state | {key: theirs for key, _, theirs in pairs})  # which gives lazy layers their shapes
+
+
+def unfitting_keys(problems: dict[str, list[str]]) -> str:
+    """List the keys that have each kind of problem, as in "missing: fc.bias; extra: head.bias"."""
+    return "; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys)
 
 
 def resized_layers(network: nn.Module, weights: Weights) -> set[int]:

@@ -16,22 +16,29 @@ from bench.progress import Progress
 from bench.records.run import Card
 from bench.wording import dimensions
 
-_COMPARED, _BATCH = 200, 25
-_LEVEL = 0.05
+_EXAMPLES_COMPARED, _BATCH_SIZE = 200, 25
+_SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A network, and how to call it on one data set."""
+
     network: nn.Module
     layout: Layout | None  # in which it takes the examples, if not as we hold them
     probed: Probed
     device: torch.device
 
     def model(self, normalization: Normalization) -> Normalized:
-        return Normalized(_laid_out(self.network, self.layout), normalization, self.probed.calling)
+        model = Normalized(_laid_out(self.network, self.layout), normalization, self.probed.calling)
+        return model.to(self.device)
+
+    def input_shape(self, split: Split) -> tuple[int, ...]:
+        """Give the shape of one example as the bare network takes it."""
+        return self.layout.shape if self.layout else split.shape
 
     def sample(self, split: Split) -> Tensor:
-        """A few examples, as the bare network takes them."""
+        """Give a few examples as the bare network takes them."""
         x = split.inputs(torch.arange(min(8, len(split)))).to(self.device)
         return self.layout(x) if self.layout else x
 
@@ -50,73 +57,87 @@ def fitted(
     trained: bool,
     rows: int | None,
 ) -> Fit:
-    """In the `layout` that the user names, else the card's, else ours unless the array's own clearly does better."""
+    """Find the layout in which the network takes the examples, and probe it there.
+
+    The `layout` that the user names comes first, and then the card's. Otherwise channels come first, unless the
+    network runs only on the array as it is stored, or is `trained` and clearly does better on it.
+    """
     sample = split.inputs(torch.arange(min(2, len(split), rows or 2))).to(device)
+    classes = card.classes if card else len(dataset.class_names) or dataset.classes
 
     def fit_for(layout: Layout | None, hint: bool = True) -> Fit:
-        wanted = card.classes if card else len(dataset.class_names) or dataset.classes
-        return Fit(network, layout, probe(_laid_out(network, layout), name, sample, wanted, hint=hint), device)
+        return Fit(network, layout, probe(_laid_out(network, layout), name, sample, classes, hint=hint), device)
 
     stored = named_layout("stored", dataset, split.shape)
     if layout:
         return fit_for(named_layout(layout, dataset, split.shape))
-    if card or not stored:
-        return fit_for(_as_trained(card, dataset, split.shape) if card else None)
-    theirs = None
+    if card:
+        return fit_for(_layout_in_training(card, dataset, split.shape))
+    if not stored:
+        return fit_for(None)
+
+    as_stored = None
     with suppress(ModelError):
-        theirs = fit_for(stored, hint=False)
+        as_stored = fit_for(stored, hint=False)
     try:
-        ours = fit_for(None)
+        channels_first = fit_for(None)
     except ModelError:
-        if theirs is None:
+        if as_stored is None:
             raise
         progress.note(f"The model takes the examples only as they are stored, {stored}.")
-        return theirs
-    if not (theirs and trained):
-        return ours
-    compared = split.spread(_COMPARED).to(device)
-    predictions = [_predictions(one, normalization, compared, min(_BATCH, rows or _BATCH)) for one in (ours, theirs)]
-    return theirs if _stored_wins(predictions, compared, stored, progress) else ours
+        return as_stored
+    if not (as_stored and trained):
+        return channels_first
+
+    normalization.check_fits(split.shape)
+    compared = split.spread(_EXAMPLES_COMPARED).to(device)
+    answers = [predictions(fit.model(normalization), compared, rows) for fit in (channels_first, as_stored)]
+    return as_stored if _stored_layout_wins(answers, compared, stored, progress) else channels_first
+
+
+@torch.no_grad()
+def predictions(model: nn.Module, split: Split, rows: int | None) -> Tensor:
+    """Give the class that the model names for each example, with at most `rows` examples in a pass."""
+    predicted = []
+    for indices in torch.arange(len(split)).split(min(_BATCH_SIZE, rows or _BATCH_SIZE)):
+        torch.manual_seed(0)  # A random model then draws the same in each comparison.
+        predicted.append(model(split.inputs(indices)).argmax(1))
+    return torch.cat(predicted).cpu()
 
 
 def _laid_out(network: nn.Module, layout: Layout | None) -> nn.Module:
     return LaidOutNetwork(network, layout) if layout else network
 
 
-def _as_trained(card: Card, dataset: Dataset, shape: tuple[int, ...]) -> Layout | None:
+def _layout_in_training(card: Card, dataset: Dataset, shape: tuple[int, ...]) -> Layout | None:
     if card.shape == shape:
         return None
-    for name in ("stored", "channels-last") if len(shape) == 3 else ():
-        if (layout := named_layout(name, dataset, shape)) and layout.shape == card.shape:
-            return layout
+    if len(shape) == 3:
+        for name in ("stored", "channels-last"):
+            if (layout := named_layout(name, dataset, shape)) and layout.shape == card.shape:
+                return layout
     if len(card.shape) == len(shape):
         trained, given = dimensions(card.shape), dimensions(shape)
         raise UsageError(f"The model was trained on inputs of {trained}, but the data's are {given}.")
     return Layout(card.shape)
 
 
-@torch.no_grad()
-def _predictions(fit: Fit, normalization: Normalization, split: Split, rows: int) -> Tensor:
-    normalization.check_fits(split.shape)
-    model, logits = fit.model(normalization), []
-    for indices in torch.arange(len(split)).split(rows):
-        x = split.inputs(indices)
-        torch.manual_seed(0)  # a random model draws the same for both layouts
-        logits.append(model.to(x.device)(x))
-    return torch.cat(logits).argmax(1).cpu()
+def _stored_layout_wins(answers: list[Tensor], split: Split, stored: Layout, progress: Progress) -> bool:
+    """Decide by McNemar's test for a network that runs on both layouts, as one that flattens its input does.
 
-
-def _stored_wins(predictions: list[Tensor], split: Split, stored: Layout, progress: Progress) -> bool:
-    """For a network that runs on both layouts, as one that flattens its input does. McNemar's paired test decides."""
-    if torch.equal(*predictions) and (len(predictions[0].unique()) > 1 or not stored.channels_last):
+    `answers` are its predictions with channels first, and as stored.
+    """
+    # A constant answer is the same on both layouts without showing that they are alike.
+    if torch.equal(*answers) and (len(answers[0].unique()) > 1 or not stored.channels_last):
         return False
-    ours, theirs = (predicted == split.labels for predicted in predictions)
-    stored_wins, ours_wins = clearly_better(theirs, ours, _LEVEL), clearly_better(ours, theirs, _LEVEL)
+    right_first, right_stored = (predicted == split.labels for predicted in answers)
+    stored_wins = clearly_better(right_stored, right_first, _SIGNIFICANCE)
+    first_wins = clearly_better(right_first, right_stored, _SIGNIFICANCE)
     scores = (
-        f"The model runs on both layouts: of {len(ours)} examples it gets {int(theirs.sum())} right as they are stored "
-        f"({stored}) and {int(ours.sum())} with channels first ({dimensions(split.shape)})."
+        f"The model runs on both layouts: of {len(split)} examples it gets {int(right_stored.sum())} right as they are "
+        f"stored ({stored}) and {int(right_first.sum())} with channels first ({dimensions(split.shape)})."
     )
-    if not (stored_wins or ours_wins or torch.equal(ours, theirs)):
+    if not (stored_wins or first_wins or torch.equal(right_first, right_stored)):
         raise UsageError(f"{scores} Say which it was trained on, with --layout stored or --layout channels-first.")
     chosen = "stored" if stored_wins else "channels-first"
     progress.note(f"{scores} Using --layout {chosen}.")

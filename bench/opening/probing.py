@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.attacks.attack_model import are_probabilities
+from bench.attacks.modes import no_reentrant_checkpoints
 from bench.errors import ModelError, out_of_memory
 from bench.hardware.devices import own_random_state
 from bench.models.normalization import NONE, Calling, Normalized
@@ -21,21 +22,29 @@ _COMMON_SHAPES = [(3, 32, 32), (1, 28, 28), (3, 64, 64), (3, 96, 96), (3, 224, 2
 
 @dataclass(frozen=True)
 class Probed:
+    """What a first call has shown about a network."""
+
     calling: Calling
     outputs: int  # logits for each example; a single one counts as two
     notices: list[str]
-    single: bool = False
+    single: bool = False  # It has one output, which speaks for class 1.
 
     def check_covers(self, classes: int, class_order: str | None = None) -> None:
-        if self.outputs < classes:
-            by_meaning = class_order in ("numeric", "imagenet")
-            advice = " To count the folders from 0 as ImageFolder does, pass --class-order sorted." * by_meaning
-            outputs = "1 output" if self.single else f"{self.outputs} outputs"
-            raise ModelError(f"The model {self.calling.name} has {outputs}, but the labels need {classes}.{advice}")
+        """Refuse a network with fewer outputs than the labels need."""
+        if self.outputs >= classes:
+            return
+        outputs = "1 output" if self.single else f"{self.outputs} outputs"
+        message = f"The model {self.calling.name} has {outputs}, but the labels need {classes}."
+        if class_order in ("numeric", "imagenet"):
+            message += " To count the folders from 0 as ImageFolder does, pass --class-order sorted."
+        raise ModelError(message)
 
 
 def probe(network: nn.Module, name: str, x: Tensor, classes: int, *, hint: bool = True) -> Probed:
-    """`network` is in eval mode. Of several outputs, `classes` tells logits from features."""
+    """Call `network`, which is in eval mode, and find its logits. Among several outputs, `classes` tells which.
+
+    With `hint`, a refusal names an input size that the network does take.
+    """
     calling, size = Calling(name), dimensions(x.shape[1:])
     try:
         calling, output = _first_output(network, calling, x)
@@ -59,8 +68,14 @@ def probe(network: nn.Module, name: str, x: Tensor, classes: int, *, hint: bool 
     if single and classes <= 2:
         notices.append(f"The model has one output: above {0.5 if sigmoid else 0} means class 1, and otherwise class 0.")
     needs_two = len(x) > 1 and not _gives_logits(network, calling, x[:1])
-    calling = replace(calling, place=place, place_in_training=place, sigmoid=sigmoid, needs_two=needs_two)
-    calling = replace(calling, masks_classes=has_masked_classes(found[place]))
+    calling = replace(
+        calling,
+        place=place,
+        place_in_training=place,
+        sigmoid=sigmoid,
+        needs_two=needs_two,
+        masks_classes=has_masked_classes(found[place]),
+    )
     return Probed(calling, max(2, found[place].shape[1]), notices, single)
 
 
@@ -88,6 +103,7 @@ def probe_training(network: nn.Module, probed: Probed, x: Tensor) -> Probed:
 
 
 def _first_output(network: nn.Module, calling: Calling, x: Tensor) -> tuple[Calling, Any]:
+    """Call the network without gradients, or with them if it differentiates inside its forward pass."""
     try:
         return calling, _output(network, calling, x)
     except RuntimeError as error:
@@ -103,7 +119,7 @@ def _output(network: nn.Module, calling: Calling, x: Tensor) -> Any:
 
 
 def _rows_in(output: Any, x: Tensor) -> dict[str, Tensor]:
-    """The outputs that could be logits, by place, with a single output still one column."""
+    """Give the outputs that could be logits, by their place. A single output stays one column."""
     found = {}
     for place, tensor in tensors_in(output).items():
         rows = as_rows(tensor, x) if tensor.is_floating_point() else tensor.flatten()
@@ -117,18 +133,19 @@ def _width(rows: Tensor) -> int:
 
 
 def _likeliest(found: dict[str, Tensor], classes: int) -> str:
-    """One named as logits; else the first of the narrowest that are wide enough, since features are wider."""
+    """Choose the output that is named as logits, or else the narrowest that is wide enough. Features are wider."""
 
-    def doubts(place: str) -> tuple[bool, bool, int, bool, bool]:
+    def objections(place: str) -> tuple[bool, bool, int, bool, bool]:
         rows, name = found[place], place.rpartition(".")[2].lower()
-        unlike = "aux" in name or are_probabilities(rows)
-        return name not in LOGIT_NAMES, _width(rows) < classes, _width(rows), rows.shape[1] == 1, unlike
+        is_unnamed, is_too_narrow, is_single = name not in LOGIT_NAMES, _width(rows) < classes, rows.shape[1] == 1
+        is_secondary = "aux" in name or are_probabilities(rows)
+        return is_unnamed, is_too_narrow, _width(rows), is_single, is_secondary  # The gravest comes first.
 
-    return min(found, key=doubts)
+    return min(found, key=objections)
 
 
 def _same_as_in_evaluation(network: nn.Module, calling: Calling, x: Tensor, places: list[str]) -> str | None:
-    """With torch's own layers left in eval mode, the main head gives what evaluation does."""
+    """Find the main head: while torch's layers stay in eval mode, it gives the same logits as evaluation does."""
     if len(places) < 2:
         return None
     expected = _rows_in(_output(network, calling, x), x)[calling.place or ""]
@@ -141,9 +158,10 @@ def _same_as_in_evaluation(network: nn.Module, calling: Calling, x: Tensor, plac
 
 @contextmanager
 def _in_training(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put the network in train mode for a trial. Afterwards it is in eval mode, with its buffers as they were."""
     buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
     try:
-        with own_random_state(device), torch.enable_grad():
+        with own_random_state(device), torch.enable_grad(), no_reentrant_checkpoints():
             network.train()
             yield
     finally:
@@ -154,6 +172,8 @@ def _in_training(network: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 class _Sigmoids(TorchDispatchMode):
+    """Keeps the output of every sigmoid."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.outputs: list[Tensor] = []
@@ -172,7 +192,7 @@ def _ends_in_sigmoid(network: nn.Module, calling: Calling, x: Tensor, place: str
 
 
 def _gives_logits(network: nn.Module, calling: Calling, x: Tensor) -> bool:
-    with suppress(Exception):  # a user's model may refuse an input in any way
+    with suppress(Exception):  # A user's model may refuse an input in any way.
         return bool(_rows_in(_output(network, calling, x), x))
     return False
 
@@ -183,6 +203,6 @@ def _described(output: Any) -> str:
 
 
 def _hint(network: nn.Module, x: Tensor) -> str:
-    """A layer's complaint names its own sizes, not the input size that the user has to supply."""
+    """Name an input size that works. A layer's complaint names only that layer's sizes."""
     taken = (shape for shape in _COMMON_SHAPES if _gives_logits(network, Calling(), x.new_zeros(len(x), *shape)))
     return next((f" It does take {dimensions(shape)}." for shape in taken), "")

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from bench.data.split import Dataset
+from bench.hardware.cluster import Cluster
 from bench.hardware.devices import derived_seed
 from bench.models.model_source import ModelSource
 from bench.models.normalization import Normalized
@@ -15,6 +16,7 @@ from bench.progress import Progress
 from bench.records.run import Card, InputStatistics, weights_file
 from bench.records.weight_folders import is_model_folder
 from bench.training.feed import Feed
+from bench.training.linear_probe import start_head_from_probe
 from bench.training.settings import TrainSettings
 
 
@@ -33,20 +35,29 @@ def initial_source(settings: TrainSettings) -> ModelSource:
 
 
 def initial_model(
-    settings: TrainSettings, feed: Feed, progress: Progress, source: ModelSource | None = None, keep_head: bool = False
+    settings: TrainSettings,
+    feed: Feed,
+    progress: Progress,
+    source: ModelSource | None = None,
+    keep_head: bool = False,
+    *,
+    starts_on: Cluster | None = None,
 ) -> tuple[Normalized, Card]:
-    """Fresh weights depend on the seed and the architecture alone, so runs with one seed start alike.
+    """Build the model, and set the feed to the layout and the labels that it takes.
 
-    Where the network cannot take the feed's axes or labels, the feed gives way.
+    Fresh weights depend on the seed and the architecture alone, so runs with one seed start alike.
+    `starts_on` is the cluster of a run that starts now. Without it no linear probe is fitted, since the weights will
+    be replaced or never used.
     """
 
     def sorted_by_folder() -> Dataset:
         feed.read("sorted")
         return feed.dataset
 
+    source = source or initial_source(settings)
     torch.manual_seed(derived_seed(settings.seed, "weights"))
     opened = open_on_data(
-        source or initial_source(settings),
+        source,
         feed.dataset,
         feed.device,
         progress,
@@ -59,7 +70,8 @@ def initial_model(
     feed.layout, feed.classes = opened.fit.layout, opened.fit.probed.outputs
     if feed.warning:
         progress.note(f"Warning: {feed.warning}")
+    model = opened.model_to_train()
+    if starts_on and getattr(settings, "init_head", None) == "probe":
+        start_head_from_probe(model, feed, starts_on, progress, head_is_new=opened.has_new_head)
     statistics = InputStatistics(opened.normalization.mean, opened.normalization.std)
-    return opened.model_to_train(), Card(
-        opened.arch, tuple(feed.sample().shape[1:]), opened.fit.probed.outputs, statistics
-    )
+    return model, Card(opened.arch, tuple(feed.sample().shape[1:]), opened.fit.probed.outputs, statistics)

@@ -10,6 +10,8 @@ import bench
 from bench.data.loading import load_dataset
 from bench.errors import ModelError
 from bench.models.heads import with_new_head
+from bench.models.input_size import resized_side
+from bench.models.libraries import imagenet_names
 from bench.models.normalization import Normalized
 from bench.models.registry import build_network
 from bench.models.sources import open_model
@@ -102,6 +104,55 @@ def test_preprocessing_that_we_would_not_repeat_is_refused(folders, tmp_path):
     transformers.MobileViTImageProcessor().save_pretrained(folder)  # swaps red and blue
     with pytest.raises(ModelError, match="image processor"):
         open_model(f"hf:{folder}")
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "side", "at_side"),
+    [
+        ("EfficientNet", {"size": 32}, 32, {"size": 32}),
+        ("EfficientNet", {"size": 32, "rescale_offset": True}, 48, {"size": 48, "rescale_offset": True}),
+        ("Levit", {"size": 32, "crop_size": 32}, 56, {"size": 56, "crop_size": 56}),
+        ("ConvNext", {"size": 32}, 384, {"size": 384}),
+        ("ConvNext", {"size": 384}, 32, {"size": 32}),
+        ("Bit", {"size": 40, "crop_size": 32}, 64, {"size": 80, "crop_size": 64}),
+    ],
+)
+def test_inputs_equal_the_processors_at_any_size(folders, tmp_path, family, stored, side, at_side):
+    folder, kind = shutil.copytree(folders / "vit", tmp_path / "vit"), getattr(transformers, f"{family}ImageProcessor")
+    kind(**stored).save_pretrained(folder)
+    source, image = open_model(str(folder)), Image.open(folders / "photos/train/dog/9.png")
+    pixels = source.image_format.at((3, side, side)).transform()(image) / 255
+    mean, std = (torch.tensor(part).view(-1, 1, 1) for part in (source.normalization.mean, source.normalization.std))
+    expected = kind(**at_side)(image, return_tensors="pt")["pixel_values"][0]
+    torch.testing.assert_close((pixels - mean) / std, expected, atol=1e-4, rtol=0)
+
+
+def test_a_transformer_is_fine_tuned_at_another_size_and_again_with_the_same_resizing(folders, tmp_path):
+    options = {"data": str(folders / "photos"), "epochs": 1, "eps": 0}
+    bench.train(tmp_path / "first", init=f"hf:{folders / 'vit'}", image_size=48, **options)
+    bench.train(tmp_path / "second", init=str(tmp_path / "first"), **options)
+    squashed = open_model(f"hf:{folders / 'vit'}").image_format.at((3, 48, 48))
+    expected = load_dataset(options["data"], image_format=squashed).test
+    assert bench.evaluate_checkpoint(tmp_path / "second").data.sha256 == expected.digest()
+    assert resized_side(str(tmp_path / "second")) == 48
+
+
+def test_the_default_radius_follows_the_models_size(folders, tmp_path):
+    bench.train(tmp_path, init=f"hf:{folders / 'vit'}", data=str(folders / "photos"), norm="linf", epochs=1, steps=1)
+    assert json.loads((tmp_path / "config.json").read_text())["settings"]["eps"] == 8 / 255
+    assert (resized_side("timm:resnet18.a1_in1k"), resized_side("timm:vit_base_patch16_384")) == (224, 384)
+
+
+@pytest.mark.parametrize("class_folder", ["n01443537", "goldfish", "1", "2"])
+def test_a_background_class_shifts_no_label(folders, tmp_path, class_folder):
+    names = dict(enumerate(["background", *imagenet_names()]))
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**VIT, intermediate_size=16, id2label=names))
+    model.classifier.bias.data[2] = 100  # always a goldfish, which is ImageNet's class 1
+    model.save_pretrained(tmp_path / "model")
+    shutil.copy(folders / "vit/preprocessor_config.json", tmp_path / "model")
+    shutil.copytree(folders / "photos/test/dog", tmp_path / "data/test" / class_folder)
+    result = bench.evaluate_checkpoint(f"hf:{tmp_path / 'model'}", tmp_path / "out", data=str(tmp_path / "data"), eps=0)
+    assert result.accuracy["clean"] == 100
 
 
 @pytest.mark.parametrize("name", ["vit", "convnext", "dinov2"])

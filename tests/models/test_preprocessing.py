@@ -53,3 +53,11 @@ def test_timms_crop_modes(mode):
     assert_same_pixels(
         ImageFormat.from_timm(config), lambda image: timm.data.create_transform(**config)(image) * std + mean
     )
+
+
+def test_timms_test_size_comes_with_its_test_crop():
+    stated = timm.models.get_pretrained_cfg("resnet18.a1_in1k").to_dict()
+    config = timm.data.resolve_data_config(pretrained_cfg=stated, use_test_size=True)
+    assert config["crop_pct"] != stated["crop_pct"]
+    theirs = timm.data.create_transform(**config | {"mean": (0, 0, 0), "std": (1, 1, 1)})
+    assert_same_pixels(ImageFormat.from_timm(stated).at(config["input_size"]), theirs)

@@ -9,8 +9,8 @@ from torch import nn
 
 from bench.errors import UsageError
 from bench.hardware import tuning
+from bench.methods import METHODS
 from bench.training.example_norms import NormMeter
-from bench.training.methods import METHODS
 from bench.training.optimizers import Muon, _orthogonalised
 from bench.training.step import in_half_precision
 from tests.training import oracles
