@@ -14,13 +14,13 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from bench.errors import RunError, UsageError
 
 LOCK, _LEASE = ".lock", ".lease"
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre without its flock option, NFS without lockd
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre and NFS can be mounted without file locks.
 _LEASE_SECONDS = 30.0
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """Open a file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def locked(folder: Path) -> Iterator[None]:
 def _acquired(folder: Path) -> BaseFileLock:
     lock: BaseFileLock = FileLock(folder / LOCK, fallback_to_soft=False)
     try:
-        lock.acquire(timeout=1)  # `is_locked` takes it for an instant
+        lock.acquire(timeout=1)  # The wait is for `is_locked`, which takes the lock for an instant.
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
@@ -81,13 +81,13 @@ def is_locked(folder: Path) -> bool:
         if (folder / LOCK).exists():
             with FileLock(folder / LOCK, blocking=False, fallback_to_soft=False):
                 pass
-    except OSError as error:  # any other means someone else's folder, or no flock
+    except OSError as error:  # Any error but a timeout means someone else's folder, or no file locks.
         return isinstance(error, Timeout)
     return False
 
 
 def walk(root: Path, on_error: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """As `os.walk`, in sorted order and through links. Each real folder comes once, so links may form a loop."""
+    """Walk as `os.walk` does, but sorted and through links. Each real folder comes once, even in a loop of links."""
     visited = set()
     for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
         if (real := os.path.realpath(name)) in visited:

@@ -12,35 +12,35 @@ from torch import Tensor, nn
 from bench.errors import ModelError
 from bench.records.run import Card
 
-_CARD_ENTRY = "bench"  # a single entry, because safetensors writes several in a random order
+_CARD_ENTRY = "bench"  # There is one entry only, because safetensors writes several in a random order.
 _PACKED = ":packed"
 
 
 def checkpoint_bytes(network: nn.Module, card: Card) -> bytes:
-    """The same weights and card always give the same bytes."""
+    """Serialise a checkpoint. The same weights and card always give the same bytes."""
     return safetensors.torch.save(state_tensors(network), {_CARD_ENTRY: card.to_json()})
 
 
 def read_card(metadata: Mapping[str, str], file: str) -> Card | None:
-    """The card in a safetensors file's metadata; None if someone else wrote the file."""
+    """Read the card in a safetensors file's metadata. A file that bench did not write has none."""
     return Card.from_json(metadata[_CARD_ENTRY], file) if _CARD_ENTRY in metadata else None
 
 
 def state_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """A copy of its state on the CPU. Extra state that is no tensor is packed into one."""
+    """Copy the module's state to the CPU, which unties shared weights. Other extra state is packed into a tensor."""
     tensors = {}
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor):
-            tensors[name] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)  # which unties weights
+            tensors[name] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
         else:
             torch.save(value, file := io.BytesIO())
             tensors[name + _PACKED] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
-            _unpacked(name, tensors[name + _PACKED])  # refused now, and not once the run is over
+            _unpacked(name, tensors[name + _PACKED])  # What could not be loaded is refused before the run is over.
     return tensors
 
 
 def unpacked_state(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The state dict that `state_tensors` was made from."""
+    """Return the state dict that `state_tensors` was made from."""
     return {
         name.removesuffix(_PACKED): _unpacked(name, tensor) if name.endswith(_PACKED) else tensor
         for name, tensor in tensors.items()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 from bench.errors import BenchError, RunError, UsageError, out_of_memory
 from bench.plugins.local_files import is_local
 from bench.plugins.naming import Plugin
-from bench.plugins.user_code import load_callable
+from bench.plugins.pickling import isolated_copy
+from bench.plugins.user_code import load_callable, project_needed_by_calls
 from bench.wording import cause, did_you_mean, dimensions, listing
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from bench.attacks.threat import Threat
+    from bench.threats import Threat
 
 LOSS = ("model", "x", "x_adv", "y")
 ATTACK = ("model", "x", "y", "threat")
@@ -32,17 +35,17 @@ _OURS = tuple(
 
 @dataclass(frozen=True)
 class Context:
-    """What a plug-in gets by naming a parameter `context`. The defaults are those of an evaluation."""
+    """A plug-in gets this by naming a parameter `context`. The defaults are those of an evaluation."""
 
     threat: Threat
-    indices: Tensor  # of this batch's examples, each below `examples`
+    indices: Tensor  # The numbers of this batch's examples, each below `examples`.
     examples: int
     classes: int
     generator: Generator
     state: dict[str, Any] = field(default_factory=dict)
-    epoch: int = 0  # from 1 in training
-    progress: float = 1.0  # the share of training's updates already made
-    repeat: bool = False  # a further call on the same batch, for AWP or an outer step
+    epoch: int = 0  # Training counts from 1.
+    progress: float = 1.0  # The share of training's updates that have been made.
+    repeat: bool = False  # This is a further call on the same batch, for AWP or an outer step.
 
 
 class Bound:
@@ -51,26 +54,31 @@ class Bound:
     def __init__(self, plugin: Plugin, arguments: Sequence[str]) -> None:
         self.plugin = plugin
         self._function = plugin.function or load_callable(plugin.target)
-        self.keywords = self._keywords(arguments)
+        self._project = None if plugin.function else project_needed_by_calls(plugin.target)
+        others = self._other_parameters(arguments)
+        self._takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in others)
+        named = (parameter for parameter in others if parameter.kind != parameter.VAR_KEYWORD)
+        self.keywords = {parameter.name: parameter for parameter in named}
         self.takes_context = self.keywords.pop("context", None) is not None
 
-    def _keywords(self, arguments: Sequence[str]) -> dict[str, inspect.Parameter]:
+    def _other_parameters(self, arguments: Sequence[str]) -> list[inspect.Parameter]:
+        """List the parameters that the positional arguments leave open."""
         signature = inspect.signature(getattr(self._function, "forward", self._function))
+        mismatch = UsageError(f"{self.where} must take ({', '.join(arguments)}), and then any keywords.")
         try:
             taken = signature.bind_partial(*arguments).arguments
         except TypeError:
-            taken = {"context": None}
+            raise mismatch from None
         if "context" in taken:
-            raise UsageError(f"{self.where} must take ({', '.join(arguments)}), and then any keywords.")
-        rest = [p for name, p in signature.parameters.items() if name not in taken and p.kind != p.VAR_POSITIONAL]
-        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in rest)
-        return {p.name: p for p in rest if p.kind != p.VAR_KEYWORD}
+            raise mismatch
+        left = (parameter for name, parameter in signature.parameters.items() if name not in taken)
+        return [parameter for parameter in left if parameter.kind != parameter.VAR_POSITIONAL]
 
     def takes(self, parameter: str) -> bool:
         return parameter in self.keywords or (self._takes_any and parameter != "context")
 
     def checked(self) -> Bound:
-        """Refuses a parameter that it lacks, and the lack of one that it needs."""
+        """Refuse a value for a parameter that the function lacks, and the lack of a value that it needs."""
         for name in self.plugin.parameters:
             if not self.takes(name):
                 hint = did_you_mean(name, self.keywords) or f" It has {listing(list(self.keywords)) or 'none'}."
@@ -80,9 +88,15 @@ class Bound:
                 raise UsageError(f"{self.where} needs a value for {name}, as in {self.plugin.target}:{name}=1.")
         return self
 
+    def copy(self) -> Bound:
+        """Return a copy whose calls leave this one's counters and logs alone."""
+        copied = copy.copy(self)
+        copied._function = isolated_copy(self._function)
+        return copied
+
     @property
     def where(self) -> str:
-        """Its name, with the file and line that define it."""
+        """Name the plug-in, with the file and line that define it."""
         function = self._function.func if isinstance(self._function, partial) else self._function
         function = function if hasattr(function, "__name__") else getattr(function, "forward", type(function).__call__)
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -91,7 +105,8 @@ class Bound:
     def __call__(self, *arguments: Any, context: Callable[[], Context]) -> Any:
         extra = {"context": context()} if self.takes_context else {}
         try:
-            return self._function(*arguments, **self.plugin.parameters, **extra)
+            with self._project.importing() if self._project else nullcontext():
+                return self._function(*arguments, **self.plugin.parameters, **extra)
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
             if isinstance(error, BenchError) or out_of_memory(error) or not frames:
@@ -100,7 +115,7 @@ class Bound:
             raise RunError(f"{self.plugin.label} failed in {place}, with {cause(error)}.") from error
 
     def points(self, found: Any, x: Tensor, *, finite: bool = True) -> Tensor:
-        """What an attack returned for `x`, as a tensor like it. The test for NaN waits for the device."""
+        """Check what an attack returned, and make it a tensor like `x`. The test for NaN waits for the device."""
         import torch
 
         if not isinstance(found, torch.Tensor) or found.shape != x.shape:

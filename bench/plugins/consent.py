@@ -5,6 +5,7 @@ with --trust-code, is noted in a folder of their own. That also keeps the absolu
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
@@ -17,22 +18,33 @@ from bench.records.identity import short_hash
 from bench.records.run import Run, RunConfig
 
 Key = tuple[object, ...]
+CONSENT_SETTINGS = ("trust_code", "trust_pickle")
+
+
+def refuse_consent_in(keys: Iterable[str], file: Path | str) -> None:
+    """Refuse a file of settings that consents for its reader. Anyone may have written it."""
+    for key in keys:
+        if (name := key.strip().lower().replace("-", "_")) in CONSENT_SETTINGS:
+            raise UsageError(
+                f"{file} sets {key}, but only you can give that consent. Remove the line. "
+                f"If you trust the files, pass --{name.replace('_', '-')} yourself."
+            )
 
 
 def remember_code(stored: Plugin, trained: str | None, named: str, folder: Path) -> None:
-    """The checkpoints in `folder` call it `stored`, with the hash `trained`. The user has it as `named`."""
+    """Note that the user ran the code `named`, which checkpoints in `folder` call `stored` and hash as `trained`."""
     place = str(source_file(named) or named)
     _remember(("code", stored.short_target, trained), place, folder)
     _remember(_content(named), place, folder)
 
 
 def remember_data(config: RunConfig, stored: str, named: str | Path, folder: Path) -> None:
-    """The run in `folder` calls it `stored`. The user has it as `named`."""
+    """Note that the user trained on the data `named`, which the run in `folder` calls `stored`."""
     _remember(_data_key(config, stored), str(Path(named).expanduser().resolve()), folder)
 
 
 def consented_code(stored: Plugin, trained: str | None, checkpoint: Path, trusted: bool) -> str:
-    """The network's code wherever it lies now; of several copies, the one that was trained."""
+    """Find the network's code, and refuse it without consent. Of several copies, take the one that was trained."""
     key = ("code", stored.short_target, trained)
     specs = [stored.target]
     if stored.is_file:
@@ -42,13 +54,13 @@ def consented_code(stored: Plugin, trained: str | None, checkpoint: Path, truste
             f"{checkpoint} was trained with {stored.location}, which is gone. "
             f"Say where with --arch FILE.py:{stored.name}."
         )
-    own = [spec for spec in specs if str(source_file(spec) or spec) in _recalled(key) or _recalled(_content(spec))]
-    if not (own or trusted):
+    known = [spec for spec in specs if str(source_file(spec) or spec) in _recalled(key) or _recalled(_content(spec))]
+    if not (known or trusted):
         raise ModelError(
             f"{checkpoint} names code that you have not trained with. If you trust it, pass --trust-code, "
             f"which runs {specs[0]}. Or name the network yourself with --arch."
         )
-    specs = specs if trusted else own
+    specs = specs if trusted else known
     chosen = next((spec for spec in specs if plugin_digest(plugin_from(spec)) == trained), specs[0])
     if trusted:
         remember_code(stored, trained, chosen, checkpoint.parent)
@@ -56,7 +68,7 @@ def consented_code(stored: Plugin, trained: str | None, checkpoint: Path, truste
 
 
 def consented_data(config: RunConfig, stored: str, checkpoint: Path, trusted: bool) -> Path:
-    """A file or folder that a run was trained on, wherever it lies now."""
+    """Find a file or folder that a run was trained on, and refuse it without consent."""
     key, home = _data_key(config, stored), checkpoint.resolve().parent
     if not (places := _places(stored, key, checkpoint)):
         raise UsageError(f"{checkpoint} was trained on {stored}, which is gone. Say where it is with --data.")
@@ -73,7 +85,7 @@ def consented_data(config: RunConfig, stored: str, checkpoint: Path, trusted: bo
 
 
 def consented_data_dir(config: RunConfig, checkpoint: Path, trusted: bool) -> Path | None:
-    """Downloads are written there too, so without consent the usual folder serves."""
+    """Find the run's --data-dir. Downloads are written there too, so without consent the usual folder serves."""
     key = _data_key(config, config.data_dir or "")
     if not config.data_dir or not (trusted or _recalled(key)):
         return None
@@ -85,17 +97,23 @@ def _data_key(config: RunConfig, stored: str) -> Key:
 
 
 def _content(spec: str) -> Key:
-    """The same for a copy of a project. Any neighbour could stand in for a library, so their names count."""
+    """Return a key that a copy of the project shares. Files beside it could pose as libraries, so names count."""
     file = source_file(spec)
     folders = {file.parent, package_root(file)} if file else set()
     patterns = ("*.py", "*.pyc", "*.so", "*.pyd", "*/__init__.*")
-    neighbours = sorted(str(f.relative_to(own)) for own in folders for pattern in patterns for f in own.glob(pattern))
+    neighbours = sorted(
+        str(path.relative_to(folder)) for folder in folders for pattern in patterns for path in folder.glob(pattern)
+    )
     return "content", spec.rpartition(":")[2] if file else spec, code_digest(spec), *neighbours
 
 
 def _places(stored: str, key: Key, checkpoint: Path) -> list[Path]:
-    """Where this run had it, and above the checkpoint. Or else where a like run had it, or the working folder."""
-    path, home = PureWindowsPath(stored), checkpoint.resolve().parent  # which reads both systems' separators
+    """List the existing paths that `stored` may mean, the likeliest first.
+
+    They are where this run had it, and in the folders above the checkpoint. Failing those, they are where a similar
+    run had it, and in the working folder.
+    """
+    path, home = PureWindowsPath(stored), checkpoint.resolve().parent  # This reads both systems' separators.
     endings = [Path(*path.parts[start:]) for start in range(bool(path.anchor), len(path.parts))]
     near = [
         *map(Path, _recalled((*key, str(home)))),
@@ -115,7 +133,7 @@ def _note(key: Key) -> Path:
 
 
 def _recalled(key: Key) -> list[str]:
-    """The places noted under `key`, the latest first."""
+    """List the places noted under `key`, the latest first."""
     try:
         return _note(key).read_text(encoding="utf-8", errors="surrogateescape").splitlines()[::-1]
     except OSError:
@@ -123,9 +141,9 @@ def _recalled(key: Key) -> list[str]:
 
 
 def _remember(key: Key, place: str, folder: Path) -> None:
-    for own in (key, (*key, str(folder.resolve()))):
-        if _recalled(own)[:1] != [place]:
-            with suppress(OSError):  # with a read-only home, the user is asked each time
-                _note(own).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with _note(own).open("a", encoding="utf-8", errors="surrogateescape") as note:
+    for note_key in (key, (*key, str(folder.resolve()))):
+        if _recalled(note_key)[:1] != [place]:
+            with suppress(OSError):  # With a read-only home, the user is asked each time.
+                _note(note_key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with _note(note_key).open("a", encoding="utf-8", errors="surrogateescape") as note:
                     note.write(place + "\n")

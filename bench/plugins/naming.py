@@ -23,7 +23,7 @@ class Plugin(str):
     location: str
     name: str
     parameters: dict[str, Any]
-    function: Callable[..., Any] | None  # when it was passed from Python, and so is not to be imported
+    function: Callable[..., Any] | None  # A function that was passed from Python needs no import.
 
     def __new__(
         cls, location: str, name: str, parameters: Mapping[str, Any], function: Callable[..., Any] | None = None
@@ -41,7 +41,7 @@ class Plugin(str):
 
     @property
     def target(self) -> str:
-        """Without the parameters."""
+        """Return the spec without its parameters."""
         return f"{self.location}:{self.name}"
 
     @property
@@ -50,17 +50,18 @@ class Plugin(str):
 
     @property
     def label(self) -> str:
-        """Without the folder, which differs between machines."""
-        rooted = {k: PureWindowsPath(v) for k, v in self.parameters.items() if isinstance(v, str)}
-        names = {key: path.name for key, path in rooted.items() if path.anchor}
+        """Return the spec without folders, which differ between machines."""
+        paths = {key: PureWindowsPath(value) for key, value in self.parameters.items() if isinstance(value, str)}
+        names = {key: path.name for key, path in paths.items() if path.anchor}
         return str(Plugin(PureWindowsPath(self.location).name, self.name, self.parameters | names))
 
     @property
     def is_file(self) -> bool:
-        """Or else it names a module."""
+        """Say whether the spec names a file, as opposed to a module."""
         return self.location.lower().endswith(".py")
 
     def given(self, parameters: Mapping[str, Any]) -> "Plugin":
+        """Return the plug-in with these parameters added."""
         values = {
             key: parameter_value(value) if isinstance(value, str) else _literal(key, value)
             for key, value in parameters.items()
@@ -68,19 +69,19 @@ class Plugin(str):
         return Plugin(self.location, self.name, self.parameters | values, self.function)
 
     def beside(self, folder: Path) -> "Plugin":
-        """With its file taken as relative to `folder`."""
+        """Return the plug-in with its file taken as relative to `folder`."""
         if not self.is_file:
             return self
         return Plugin(str(folder / Path(self.location).expanduser()), self.name, self.parameters, self.function)
 
 
 def is_own(value: object) -> bool:
-    """Whether a setting's value is a user's plug-in, and not a built-in name."""
+    """Say whether a setting's value is a user's plug-in, and not a built-in name."""
     return callable(value) or ":" in str(value) or str(value).strip().lower().endswith(".py")
 
 
 def plugin_in(value: object) -> Plugin | None:
-    """None for anything but a user's code, such as a built-in name, timm:NAME or a path."""
+    """Return the plug-in that `value` names. A built-in name, timm:NAME or a path gives None."""
     if isinstance(value, str) and ":" in value and not value.strip().lower().startswith(_OTHER_KINDS):
         with suppress(UsageError):
             return plugin_from(value)
@@ -88,7 +89,7 @@ def plugin_in(value: object) -> Plugin | None:
 
 
 def plugin_from(value: object) -> Plugin:
-    """From a spec, or from a function, a partial or a callable object."""
+    """Make a plug-in from a spec, a function, a partial or a callable object."""
     if isinstance(value, Plugin):
         return value
     if callable(value):
@@ -113,18 +114,18 @@ def _passed(function: Callable[..., Any]) -> Plugin:
     if isinstance(function, partial):
         inner = function.func
         for key, value in function.keywords.items():
-            with suppress(UsageError):  # such a value has no spelling, and counts as code
+            with suppress(UsageError):  # Such a value has no spelling, and counts as code.
                 parameters[key] = _literal(key, value)
     named = inspect.unwrap(inner) if hasattr(inner, "__name__") else type(inner)
     file = getattr(getattr(named, "__code__", None), "co_filename", "")
     location = file if file.endswith(".py") and Path(file).is_file() else named.__module__ or "__main__"
-    if Path(file).parent.name.startswith("ipykernel"):  # a notebook's cell, under a new name in every kernel
+    if Path(file).parent.name.startswith("ipykernel"):  # A notebook's cell has a new file name in every kernel.
         location = "__main__"
     return Plugin(location, named.__name__.strip("<>"), parameters, function)
 
 
 def parameter_value(text: str) -> Any:
-    """A word such as true, a Python literal, a fraction, or else the text itself."""
+    """Read a word such as true, a Python literal or a fraction. Anything else stays text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     with suppress(ValueError, SyntaxError):
@@ -135,22 +136,25 @@ def parameter_value(text: str) -> Any:
 
 
 def fraction(text: str) -> float:
-    """A decimal, or a fraction such as 8/255."""
+    """Read a decimal, or a fraction such as 8/255."""
     top, slash, bottom = text.partition("/")
     return float(top) / float(bottom) if slash else float(top)
 
 
 def _literal(key: str, value: Any) -> Any:
     if getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False):
-        value = value.item()  # as from numpy.linspace
+        value = value.item()  # It may come from numpy.linspace, for example.
     if not isinstance(value, str | float | int | list | tuple | None) or parameter_value(repr(value)) != value:
         raise UsageError(f"The parameter {key} cannot be {value!r}: give a number, text, true, false or a list.")
     return value
 
 
 def _listed(parameters: Mapping[str, Any]) -> str:
-    def spelled(value: Any) -> str:
-        bare = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and parameter_value(value) == value
-        return value if bare else repr(value).replace(", ", ",") if isinstance(value, list | tuple) else repr(value)
+    return ",".join(f"{key}={_spelled(value)}" for key, value in parameters.items())
 
-    return ",".join(f"{key}={spelled(value)}" for key, value in parameters.items())
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return repr(value).replace(", ", ",")
+    needs_no_quotes = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and parameter_value(value) == value
+    return str(value) if needs_no_quotes else repr(value)

@@ -11,8 +11,16 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from bench.errors import ModelError
-from bench.plugins.local_files import MOST_PARSED, imported_files, is_local, module_files, package_root, syntax_digest
-from bench.plugins.projects import Project
+from bench.plugins.local_files import (
+    MOST_PARSED,
+    imported_files,
+    imports_when_called,
+    is_local,
+    module_files,
+    package_root,
+    syntax_digest,
+)
+from bench.plugins.projects import FreshLoader, Project
 from bench.wording import cause, did_you_mean
 
 _EMPTY = hashlib.sha256(b"").hexdigest()
@@ -27,7 +35,7 @@ def load_callable(spec: str) -> Callable[..., Any]:
     try:
         with project.importing():
             found: Any = _import_file(path, project) if path else importlib.import_module(location)
-    except (Exception, SystemExit) as error:  # a training script may parse its own flags on import
+    except (Exception, SystemExit) as error:  # A training script may parse its own flags on import.
         raise ModelError(f"Importing {location} failed ({cause(error)}).") from error
     for part in name.split("."):
         if not hasattr(found, part):
@@ -44,33 +52,49 @@ def project_of(spec: str) -> Project:
     return Project.of(_folders(_file(spec)))
 
 
-def code_digest(spec: str) -> str | None:
-    """Of the user's file and all the local files that it imports, wherever they lie. None if there is no such file.
+def project_needed_by_calls(spec: str) -> Project | None:
+    """Return the code's project if its functions import modules as they run, perhaps after another project has."""
+    file = source_file(spec)
+    if file is None or len(helpers := helper_files(file)) > MOST_PARSED:
+        return None
+    folders = [*_search_path(file), *(helper.parent for helper in helpers)]
+    return project_of(spec) if any(imports_when_called(part, folders) for part in [file, *helpers]) else None
 
-    It equals `file_digest` for a file that imports none.
-    """
-    return files_digest([file]) if (file := source_file(spec)) else None
+
+def bind_to_project(network: Any, spec: str) -> None:
+    """Make an import inside the network's forward pass find the modules of the project that `spec` names."""
+    if project := project_needed_by_calls(spec):
+        network.register_forward_pre_hook(lambda *_: project.enter(), prepend=True)
+        network.register_forward_hook(lambda *_: project.leave(), always_call=True)
+
+
+def code_digest(spec: str) -> str | None:
+    """Hash the user's file and all the local files that it imports. An installed library's code has no hash."""
+    return _files_digest([file]) if (file := source_file(spec)) else None
 
 
 def source_file(spec: str) -> Path | None:
-    """The user's own file that `FILE.py:callable` or `module:callable` names."""
-    location = spec.rpartition(":")[0]
-    return _file(spec) or next(reversed(module_files(location, _search_path(None)) if location else []), None)
+    """Return the user's own file that `FILE.py:callable` or `module:callable` names."""
+    if file := _file(spec):
+        return file
+    module = spec.rpartition(":")[0]
+    files = module_files(module, _search_path(None)) if module else []
+    return files[-1] if files else None
 
 
 def helper_files(file: Path) -> set[Path]:
-    """The packages around it, and all the local files that it imports."""
+    """Return the packages around the file, and all the local files that it imports."""
     packages = [folder / "__init__.py" for folder in file.parents[: file.parents.index(package_root(file))]]
     return imported_files([file, *packages], _search_path(file)) - {file.resolve()}
 
 
 def file_digest(spec: str) -> str | None:
-    """Of the FILE.py alone, without its comments and layout."""
+    """Hash the FILE.py alone, without the files that it imports."""
     return syntax_digest(path) if (path := _file(spec)) else None
 
 
-def files_digest(files: Iterable[Path]) -> str | None:
-    """Of these files and their helpers. Only the helpers' names count."""
+def _files_digest(files: Iterable[Path]) -> str | None:
+    """Hash these files and their helpers. The helpers' names count too, but no folder does."""
     files = list(files)
     helpers = {helper for file in files for helper in helper_files(file)}
     digest = syntax_digest if len(helpers) <= MOST_PARSED else bytes_digest
@@ -85,10 +109,11 @@ def bytes_digest(file: Path) -> str:
 
 
 def classes_digest(classes: Iterable[type]) -> str | None:
-    """Of the user's files that define these classes. A running script is left out: it holds settings too."""
-    methods = [(kind.__module__, part) for own in set(classes) for kind in own.__mro__ for part in vars(kind).values()]
+    """Hash the user's files that define these classes. A running script is left out, as it holds settings too."""
+    with_bases = {base for kind in classes for base in kind.__mro__}
+    methods = [(kind.__module__, part) for kind in with_bases for part in vars(kind).values()]
     files = {(module, method.__code__.co_filename) for module, method in methods if isinstance(method, FunctionType)}
-    return files_digest({Path(file) for module, file in files if is_local(module, file) and Path(file).is_file()})
+    return _files_digest({Path(file) for module, file in files if is_local(module, file) and Path(file).is_file()})
 
 
 def _file(spec: str) -> Path | None:
@@ -117,7 +142,7 @@ def _import_file(path: Path, project: Project) -> ModuleType:
     sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
     name = ".".join([package.name, *path.parent.relative_to(root).parts, path.stem.replace(".", "_")])
     importlib.import_module(name.rpartition(".")[0])
-    spec = importlib.util.spec_from_loader(name, project.loader(name, str(path)))
+    spec = importlib.util.spec_from_loader(name, FreshLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = project.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

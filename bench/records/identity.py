@@ -14,7 +14,7 @@ Identity = dict[str, Any]
 
 
 def defining(settings: Any, *, with_scope: bool = True) -> dict[str, Any]:
-    """Every setting, unless its own definition says that it cannot change the outcome.
+    """Return every setting, unless its own definition says that it cannot change the outcome.
 
     JSON has no infinity, so that is spelled out.
     """
@@ -24,12 +24,14 @@ def defining(settings: Any, *, with_scope: bool = True) -> dict[str, Any]:
 
 
 def incidental(kind: Any) -> list[str]:
+    """Name the settings that cannot change the outcome, such as the device."""
     return [field.name for field in fields(kind) if field.metadata["affects"] == "nothing"]
 
 
 def identity(settings: Mapping[str, Any], contents: Mapping[str, str]) -> Identity:
-    """Equal only for the same work, on any machine. A setting that is off equals one that is absent.
+    """Return a table that is equal only for the same work, on any machine.
 
+    A setting that is off equals one that is absent.
     `settings` are the `defining` ones. `contents` has, by setting, the hash of the code, data or weights that it
     names, which then counts in place of the path.
     """
@@ -40,20 +42,21 @@ def identity(settings: Mapping[str, Any], contents: Mapping[str, str]) -> Identi
             found |= {f"{name}.{key}": repr(parameter) for key, parameter in plugin.parameters.items()}
         elif isinstance(value, list | tuple):
             items = [plugin.label if name in contents and (plugin := plugin_in(item)) else item for item in value]
-            found |= {name: json.dumps(items)} if items else {}
+            if items:
+                found[name] = json.dumps(items)
         elif name not in contents and value is not None and value is not False:
             found[name] = value
     return dict(sorted(found.items()))
 
 
 def run_identity(settings: Mapping[str, Any], code: Mapping[str, str], data_sha256: str) -> Identity:
-    """The one hash of the training examples stands for all the files that they came from."""
+    """Return a run's identity. The one hash of its training examples stands for all the files that they came from."""
     files = [name for name in ("data", "extra_data", "labels") if name == "data" or settings.get(name)]
     return identity(settings, {**code, **dict.fromkeys(files, data_sha256)})
 
 
 def differences(first: Identity, second: Identity) -> list[str]:
-    """The settings in which two identities differ."""
+    """Name the settings in which two identities differ."""
     keys = (key for key in first | second if first.get(key) != second.get(key))
     return list(dict.fromkeys(key.removeprefix(CODE).partition(".")[0] for key in keys))
 

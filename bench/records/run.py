@@ -10,6 +10,8 @@ import msgspec
 
 from bench.errors import ModelError, UsageError
 from bench.files import write_file, write_json
+from bench.records.behaviour import Sample
+from bench.records.tuning import SearchInfo as SearchInfo
 from bench.records.upgrade import upgraded_config
 from bench.wording import cause
 
@@ -21,53 +23,47 @@ History = list[dict[str, float]]
 class Invocation:
     """What was typed after a command and its model."""
 
-    flags: dict[str, str | bool | list[str]]  # by setting: its value, true for a switch, or a list if repeated
-    files: list[str]  # of the user's, which those name
+    flags: dict[str, str | bool | list[str]]  # A switch has True, and a flag that was repeated has a list.
+    files: list[str]  # The user's files that the flags name.
 
     def line(self, *words: str) -> str:
+        """Spell the command. Consent is left out: whoever repeats the command must give their own."""
         typed = list(words)
         for name, value in self.flags.items():
+            if name.startswith("trust"):
+                continue
             for item in value if isinstance(value, list) else [value]:
-                typed += ["--" + name.replace("_", "-"), *([item] if isinstance(item, str) else [])]
+                typed.append("--" + name.replace("_", "-"))
+                if isinstance(item, str):
+                    typed.append(item)
         return shlex.join(typed)
 
 
 @dataclass(frozen=True)
-class SearchInfo:
-    """How a sweep's search chose a recipe's settings."""
-
-    chosen: dict[str, Any]  # by setting
-    tried: dict[str, list[Any]]  # each setting's values, of those that this recipe reads
-    trials: int  # candidates trained
-    seeds: list[int]  # on which each candidate was trained
-    recipe: dict[str, Any]  # the settings in which the trials differed from the reported runs
-    validation: float  # the winner's robust accuracy in its trial, in percent
-    spread: list[dict[str, Any]] | None = None  # what validation could not tell apart; the seeds take these in turn
-    attack: str | None = None  # the key of the accuracy in `validation`; PGD-10 if unknown
-    images: int | None = None  # on how many validation images
-
-
-@dataclass(frozen=True)
 class RunConfig:
-    version: str  # of the release that began the run
-    settings: dict[str, Any]  # every one that can change the outcome, with defaults filled in
+    """The content of a run's `config.json`. Each of its checkpoints carries a copy."""
+
+    version: str  # The release that began the run.
+    settings: dict[str, Any]  # Every setting that can change the outcome, with defaults filled in.
     command: str
     invocation: Invocation
     device: str
-    code: dict[str, str]  # by setting: the hash of the user's code, or of the weights, that it names
-    data_sha256: str  # of the training examples
+    code: dict[str, str]  # For each setting that names a user's code or initial weights, their hash.
+    data_sha256: str  # The hash of the training examples.
     data_source: str = ""
     data_note: str = ""
     data_dir: str | None = None
-    augment: Any = None  # as it was used
+    augment: Any = None  # The augmentation that was used, also where the data chose it.
     class_names: dict[str, int] | None = None
-    data_seen: dict[str, Any] | None = None  # a sample of the training examples' hashes
-    image_format: dict[str, Any] | None = None  # how a pretrained model had the images resized
+    data_seen: dict[str, Any] | None = None  # A sample of the training examples' hashes.
+    earlier_data_seen: list[dict[str, Any]] = field(default_factory=list)  # The same for the runs behind --init.
+    image_format: dict[str, Any] | None = None  # How a pretrained model had the images resized.
     lacks_test_data: bool = False
     takes_context: bool = False
-    levers: list[str] = field(default_factory=list)  # the precision and speed-ups that were really used
-    notes: list[str] = field(default_factory=list)  # what happened that a reader should know
-    epoch: int | None = None  # of the weights, in a checkpoint's card
+    behaviour: dict[str, Sample] | None = None  # For each setting that names a user's code, what that code returned.
+    levers: list[str] = field(default_factory=list)  # The precision and the speed-ups that were really used.
+    notes: list[str] = field(default_factory=list)  # What happened that a reader should know.
+    epoch: int | None = None  # In a checkpoint, the epoch of its weights.
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if value is not None}
@@ -85,13 +81,14 @@ class InputStatistics:
 
 @dataclass(frozen=True)
 class Card:
-    """How to rebuild a checkpoint's network."""
+    """A checkpoint's description of its network, from which the network is rebuilt."""
 
     arch: str
     shape: tuple[int, ...]
     classes: int
     normalization: InputStatistics
     training: RunConfig | None = None
+    logits: Sample | None = None  # What a user's network gave on fixed inputs when these weights were saved.
 
     def to_json(self) -> str:
         training = self.training.to_dict() if self.training else {}
@@ -138,7 +135,7 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        """Whether an epoch has ended."""
+        """Say whether an epoch has ended."""
         return self.state_path.exists() or self.history_path.exists()
 
     def checkpoint(self, name: str) -> Path:
@@ -148,7 +145,7 @@ class Run:
         return self.checkpoint(f"epoch-{epoch:04}")
 
     def kept_epochs(self) -> list[int]:
-        """Those whose weights `--keep-every` kept."""
+        """List the epochs whose weights `--keep-every` kept."""
         return sorted(int(path.stem[len("epoch-") :]) for path in self.folder.glob("epoch-*[0-9].safetensors"))
 
     def config(self) -> RunConfig:
@@ -165,7 +162,7 @@ class Run:
         write_json(self.config_path, config.to_dict())
 
     def search(self) -> SearchInfo | None:
-        """If a sweep's search chose this run's settings."""
+        """Read how the run's settings were tuned, if they were."""
         if not self.search_path.exists():
             return None
         try:
@@ -180,7 +177,7 @@ class Run:
         write_file(self.history_path, "".join(json.dumps({"format": FORMAT} | entry) + "\n" for entry in history))
 
     def history(self) -> History:
-        """One entry per finished epoch."""
+        """Read one entry for each finished epoch."""
         if not self.history_path.exists():
             return []
         try:
@@ -193,6 +190,6 @@ class Run:
 
 
 def weights_file(source: Path | str) -> Path:
-    """A run's best epoch, or the file that `source` is."""
+    """Return a run's best checkpoint, or `source` itself if it is no run folder."""
     run = Run(Path(source).expanduser())
     return run.checkpoint("best") if run.config_path.is_file() or run.checkpoint("best").is_file() else run.folder

@@ -12,12 +12,12 @@ from bench.records.result import Result
 from bench.records.upgrade import upgraded_result
 
 SUFFIX = ".result.json"
-SUPERSEDED = ".result.superseded"  # of a search's earlier winner
-TRIALS = "trials"  # the folder of a search's runs that are not reported
+SUPERSEDED = ".result.superseded"  # A result gets this ending once a search has found a better setting.
+TRIALS = "trials"  # This folder holds the runs of a search, which are not reported.
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
-    """Every result in the given files and folders. One error names all that cannot be read."""
+    """Read every result in the given files and folders. One error names all that cannot be read."""
     results, problems = [], []
     for file in result_files(paths):
         try:
@@ -58,5 +58,5 @@ def write_result(file: Path, result: Result) -> None:
 
 
 def upgraded(result: Result) -> Result:
-    """As `read_result` gives it, for one that the caller read with `Result.from_dict`."""
+    """Bring a result that the caller read with `Result.from_dict` into the form that `read_result` gives."""
     return (result if result.invocation else Result.from_dict(upgraded_result(result.to_dict()))).shareable()

@@ -8,23 +8,69 @@ from typing import Any
 from torch import nn
 
 from bench import __version__
+from bench.behaviour.networks import refuse_unsaved_state, sample_logits
 from bench.data.headers import dataset_name, table_and_columns
 from bench.errors import UsageError
 from bench.files import write_file
 from bench.models.checkpoint import checkpoint_bytes
+from bench.models.model_source import ModelSource
 from bench.plugins.consent import remember_code, remember_data
 from bench.plugins.hashing import contents, plugin_digest
 from bench.plugins.naming import plugin_in
+from bench.records.behaviour import Probe
 from bench.records.paths import portable, with_paths
 from bench.records.run import Card, History, Run, RunConfig
+from bench.records.upgrade import has_former_data_hash
 from bench.settings import invocation_of
 from bench.training.averaging import Average
+from bench.training.feed import Feed
 from bench.training.same_run import refuse_other_run, storable
+from bench.training.samples import sample_behaviour
 from bench.training.settings import TrainSettings
 
 
+def describe_run(
+    run: Run, settings: TrainSettings, source: ModelSource, card: Card, feed: Feed, device_name: str
+) -> RunConfig:
+    """Return the config of the run that is asked for. Refuse a user's network that a checkpoint could not restore.
+
+    `source` is what the run starts from, and `card` describes its network, which --init may have named.
+    """
+    code = contents(settings)
+    if plugin := plugin_in(card.arch):
+        refuse_unsaved_state(card, feed.device)
+        if digest := plugin_digest(plugin):
+            code["arch"] = digest
+    about_data = feed.description()
+    stored = run.config() if run.config_path.exists() else None
+    if stored and stored.data_sha256 != feed.digest and has_former_data_hash(stored, feed.sources):
+        about_data["data_sha256"] = stored.data_sha256
+    places = {
+        "data_source": dataset_name(settings.data) or settings.data,
+        "data_dir": settings.data_dir,
+        "augment": about_data.get("augment"),
+    }
+    invocation = invocation_of(TrainSettings, settings.flags(), run.folder)
+    return RunConfig(
+        version=__version__,
+        settings=storable(settings, run),
+        command=invocation.line("bench", "train"),
+        invocation=invocation,
+        device=device_name,
+        code=code,
+        behaviour=sample_behaviour(settings, card.arch, Probe(card.shape, card.classes, feed.examples), feed.device),
+        earlier_data_seen=_data_seen_by(source),
+        **about_data | with_paths(places, partial(portable, run=run.folder)),
+    )
+
+
+def _data_seen_by(source: ModelSource) -> list[dict[str, Any]]:
+    """Return the records of the examples that the initial weights were trained on, through every earlier --init."""
+    earlier = source.card.training if source.card else None
+    return list(filter(None, [*earlier.earlier_data_seen, earlier.data_seen])) if earlier else []
+
+
 def run_config(run: Run, settings: TrainSettings, arch: str, about_data: dict[str, Any], device: str) -> RunConfig:
-    """`arch` is the network's, which --init may have named."""
     code = contents(settings)
     if (plugin := plugin_in(arch)) and (digest := plugin_digest(plugin)):
         code["arch"] = digest
@@ -43,23 +89,31 @@ def run_config(run: Run, settings: TrainSettings, arch: str, about_data: dict[st
 
 
 def claim(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> RunConfig:
-    """Start the folder, or check that it holds this very run or a shorter one. Returns the config that it holds."""
+    """Start the folder, or check that it holds this very run or a shorter one. Return the config that it holds."""
     if run.config_path.exists():
         stored = run.config()
-        refuse_other_run(run, stored, settings, config.data_sha256, config.code, may_lengthen=True)
+        refuse_other_run(run, stored, settings, config)
         if run.has_begun and (stored.version, stored.settings["epochs"]) == (config.version, settings.epochs):
             config = stored
         elif run.has_begun:
-            config = replace(
-                config, version=stored.version, device=stored.device, levers=stored.levers, notes=stored.notes
-            )
+            kept = {name: getattr(stored, name) for name in ("version", "device", "behaviour", "levers", "notes")}
+            config = replace(config, **kept)
     else:
         ours = [run.state_path, run.history_path, run.checkpoint("best"), run.checkpoint("last")]
         if taken := [path.name for path in ours if path.exists()]:
             raise UsageError(f"{run.folder} already holds {taken[0]}, but no config.json. Choose another --out.")
     run.write_config(config)
-    named = {config.data_source: settings.data} if not dataset_name(settings.data) else {}
-    named |= {config.data_dir: settings.data_dir} if config.data_dir and settings.data_dir else {}
+    _remember_consent(run, settings, arch, config)
+    return config
+
+
+def _remember_consent(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> None:
+    """Note the code and data that the user has named, so that the run's checkpoints may use them later."""
+    named = {}
+    if not dataset_name(settings.data):
+        named[config.data_source] = settings.data
+    if config.data_dir and settings.data_dir:
+        named[config.data_dir] = settings.data_dir
     if settings.labels:
         table = str(table_and_columns(settings.labels)[0])
         named[portable(table, run.folder)] = table
@@ -67,15 +121,15 @@ def claim(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> Ru
         remember_data(config, name, place, run.folder)
     if plugin := plugin_in(arch):
         remember_code(plugin, config.code.get("arch"), plugin.target, run.folder)
-    return config
 
 
 def best_epoch(history: History, prefix: str = "") -> int | None:
-    """By PGD-10 validation accuracy, then clean accuracy, then the later epoch."""
-    eligible = [entry for entry in history if entry["eligible"]]
-    best = max(
-        eligible, key=lambda e: (e.get(f"{prefix}val_robust", 0), e[f"{prefix}val_clean"], e["epoch"]), default=None
-    )
+    """Choose by robust validation accuracy, then by clean accuracy, and then the later epoch."""
+
+    def merit(entry: dict[str, float]) -> tuple[float, ...]:
+        return entry.get(f"{prefix}val_robust", 0), entry[f"{prefix}val_clean"], entry["epoch"]
+
+    best = max((entry for entry in history if entry["eligible"]), key=merit, default=None)
     return int(best["epoch"]) if best else None
 
 
@@ -92,10 +146,12 @@ def publish(
     epoch = len(history)
     arch = with_paths(card.arch, partial(portable, run=run.folder))
     card = replace(card, arch=arch, training=replace(config, epoch=epoch))
+    # Beside an average, the weights that are being trained get files and history keys of their own.
     kinds = [("", "", average), ("-live", "live_", None)] if average else [("", "", None)]
     for suffix, prefix, averaged in kinds:
         with averaged.swapped_in() if averaged else nullcontext():
-            content = checkpoint_bytes(network, card)
+            logits = sample_logits(network, card, next(network.parameters()).device) if plugin_in(arch) else None
+            content = checkpoint_bytes(network, replace(card, logits=logits))
         write_file(run.checkpoint(f"last{suffix}"), content)
         if best_epoch(history, prefix) == epoch:
             write_file(run.checkpoint(f"best{suffix}"), content)

@@ -23,15 +23,15 @@ def snapshot(parts: Mapping[str, Part]) -> dict[str, Tensor]:
 
 def restore(parts: Mapping[str, Part], tensors: Mapping[str, Tensor]) -> None:
     for name, part in parts.items():
-        own = {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
+        saved = {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
         if isinstance(part, nn.Module):
-            load_state_tensors(part, own)
+            load_state_tensors(part, saved)
         else:
-            _restore_optimizer(part, own)
+            _restore_optimizer(part, saved)
 
 
 class WholeState(nn.Module):
-    """A user's optimiser, which may keep anything in its state and its groups."""
+    """Saves all of a user's optimiser, which may keep anything in its state and its groups."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
@@ -82,6 +82,6 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tens
     for full_key, tensor in tensors.items():
         index, _, key = full_key.partition("/")
         parameter = parameters[int(index)]
-        # In the parameter's own memory layout, which fused optimisers insist on.
+        # Fused optimisers insist on the parameter's own memory layout.
         state[int(index)][key] = tensor.clone() if key == "step" else torch.empty_like(parameter).copy_(tensor)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from bench.errors import ModelError
+from bench.plugins.calling import Bound
+from bench.plugins.naming import plugin_from
 from bench.plugins.user_code import code_digest, file_digest, load_callable
 
 ON_PATH = "import os, sys\nsys.path.insert(0, os.path.join(os.path.dirname(__file__), 'src'))\n"
@@ -46,17 +48,25 @@ def project(folder, way, value):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_two_projects_keep_their_own_helpers(way):
-    one, two = (load_callable(project(folder, way, value)) for folder, value in [("one", 1), ("two", 2)])
-    assert [one(), two(), one(), two()] == [1, 2, 1, 2]
+    one, two = (Bound(plugin_from(project(folder, way, value)), ()) for folder, value in [("one", 1), ("two", 2)])
+    assert [plugin(context=None) for plugin in (one, two, one, two)] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("reads", ["int(os.environ['VALUE'])", "int(open('value.txt').read())"])
+def test_a_helper_is_imported_again_once_a_setting_that_it_read_has_changed(reads, monkeypatch):
+    spec = project("one", "plain", f"0\nimport os\nVALUE = {reads}")
+    for value in (1, 20):
+        monkeypatch.setenv("VALUE", str(value)) if "environ" in reads else Path("value.txt").write_text(str(value))
+        assert load_callable(spec)() == value
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_helper_edited_within_the_second_is_imported_again_and_changes_the_digest(way):
     spec = project("one", way, 1)
     before = code_digest(spec), file_digest(spec)
-    assert load_callable(spec)() == 1
+    assert Bound(plugin_from(spec), ())(context=None) == 1
     project("one", way, 2)
-    assert load_callable(spec)() == 2
+    assert Bound(plugin_from(spec), ())(context=None) == 2
     assert code_digest(spec) != before[0] and file_digest(spec) == before[1]
 
 

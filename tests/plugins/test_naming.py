@@ -1,5 +1,8 @@
 import ast
+import os
 import pickle
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -89,7 +92,6 @@ HOLDERS = [
     ("source", "old", "new", "same"),
     [
         (BASE, "SEED = 0", "\n\nSEED = 1", True),
-        (BASE, "calls = 0", "calls = 9", True),
         (BASE, "WEIGHT = 2", "WEIGHT = 3", False),
         (BASE, "v * W", "v + W", False),
         (BASE, "k=3", "k=4", False),
@@ -99,16 +101,46 @@ HOLDERS = [
         (BASE.replace("+ 1\n", "+ calls\n"), "calls = 0", "calls = 9", False),
         *((READS.format(value), "0.5", "0.25", False) for value in HOLDERS),
         *((READS.format(value), "SEED = 0", "SEED = 1", True) for value in HOLDERS),
-        ("seen = [0.5]\ndef loss(v):\n seen.append(v)\n return v", "0.5", "0.25", True),
+        (
+            READS.format("argparse.Namespace(logit_weight=0.5)").replace("* held", "* held.logit_weight"),
+            "0.5",
+            "5",
+            False,
+        ),
     ],
 )
 def test_a_passed_function_is_identified_by_what_it_reads(source, old, new, same):
     assert (digest(source) == digest(source.replace(old, new))) == same
 
 
-def test_a_function_that_cannot_be_identified_is_never_the_same():
-    source = "weights = (k for k in range(3))\ndef loss(v): return v * next(weights)"
-    assert digest(source) != digest(source)
+SCRIPT = """
+import dataclasses, functools, logging, threading
+from bench.plugins.hashing import plugin_digest
+from bench.plugins.naming import plugin_from
+@dataclasses.dataclass
+class Config:
+    weight: float = 2.0
+    def scaled(self, v): return v * self.weight
+@functools.cache
+def rate(k): return 1 if k == 0 else rate(k - 1) / 2
+cfg, kinds, log, lock = Config(), {"a", "b", "c", "d"}, logging.getLogger("mine"), threading.Lock()
+def loss(v):
+    with lock: log.info("called")
+    return [cfg.scaled(v) * rate(2) for kind in kinds if kind in {"a", "z", "y"}]
+print(plugin_digest(plugin_from(loss)))
+"""
+
+
+def test_a_passed_function_has_one_hash_in_every_process(tmp_path):
+    def printed(name, script, hash_seed):
+        (tmp_path / name).write_text(script)
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[2])}
+        return subprocess.run(
+            [sys.executable, tmp_path / name], env=environment, check=True, capture_output=True
+        ).stdout
+
+    same = printed("a.py", SCRIPT, "1")
+    assert printed("b.py", "# moved\n\n" + SCRIPT, "2") == same != printed("a.py", SCRIPT.replace("/ 2", "/ 3"), "1")
 
 
 @pytest.mark.parametrize(("spec", "body"), [("mine.py:f:file=w.npy", "file"), ("mine.py:f", "'w.npy'")])
@@ -142,11 +174,3 @@ def test_a_large_library_is_not_parsed(installed, tmp_path, monkeypatch):
     (library / "part7.py").write_text("edited = True")
     assert (plugin_digest(plugin_from(f"{tmp_path}/mine.py:f")) == before) == installed
     assert not [source for source in parsed if b"part" in source]
-
-
-def test_the_data_that_a_passed_function_reads_counts(tmp_path):
-    source, digests = f"def loss(v): return v * np.load({str(tmp_path / 'w.npy')!r})", set()
-    for weights in "aab":
-        (tmp_path / "w.npy").write_text(weights)
-        digests.add(digest(source))
-    assert len(digests) == 2

@@ -54,3 +54,12 @@ def test_only_absolute_paths_are_cut(value, stored):
 def test_messages_lose_their_folders_and_nothing_else():
     text = "At 8/255 and ℓ2/ℓ∞, see https://a.org/b/c: {}net.py failed on '{}d.npz'."
     assert without_folders(text.format("/home/jane/", "/home/Jane Doe/")) == text.format("", "")
+
+
+def test_a_path_with_spaces_loses_its_folders_too(tmp_path, monkeypatch):
+    (folder := tmp_path / "Jane van Doe" / "my work").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    text = "{0}mine.py:4: careful at 8/255, in {0}runs or\n{0}d.npz and/or {1}x.py"
+    assert without_folders(text.format(f"{folder}/", "C:\\Users\\Jo Doe\\code\\")) == text.format("", "")
+    assert without_folders(f"There is no run in {folder.parent}.") == "There is no run in ~."
+    assert portable(str(folder.parent)) == "~"
