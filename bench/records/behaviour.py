@@ -8,6 +8,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from bench.records.identity import short_hash
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -34,6 +36,10 @@ class Sample:
         distances = map(math.dist, self.outputs, other.outputs)
         tolerances = map(max, self.tolerances, other.tolerances)
         return any(distance > tolerance for distance, tolerance in zip(distances, tolerances, strict=False))
+
+    def rough_hash(self) -> str:
+        """Return a name for saved work. Rounding may change it too, which only costs doing the work again."""
+        return short_hash([f"{number:.4g}" for output in self.outputs for number in output])
 
 
 def _sizes(sample: Sample) -> list[int]:
