@@ -38,7 +38,7 @@ class FoldedCopy(nn.Module):
     """Computes what `model` does in eval mode. `refresh` follows the model's weights in place, so it compiles once.
 
     With `fold` false the model is copied as it is, which needs no tracing. A copy freezes the model's Python state,
-    and a trace its random draws too. So a model whose own call changes either is refused, and once anything else
+    and a trace its random draws too. So a model whose call changes either is refused, and once anything else
     changes the state, `refresh` hands all later calls to the model itself.
     """
 
@@ -61,13 +61,16 @@ class FoldedCopy(nn.Module):
         if channels_last:
             network.to(memory_format=torch.channels_last)
         layers = {name: layer for name, layer in network.named_modules() if type(layer) in _WEIGHTED}
-        head = next((name for name, layer in list(layers.items())[-1:] if isinstance(layer, nn.Linear)), None)
+        last = next(reversed(layers), None)
+        head = last if last and isinstance(layers[last], nn.Linear) else None
         for name, layer in layers.items():
             if name != head:
                 layer.to(dtype)
 
-        self._folds = [(layers[a], model.get_submodule(a), model.get_submodule(b)) for a, b in folds.items()]
-        # Looked up at each refresh, since a layer may replace its buffer.
+        self._folds = [
+            (layers[name], model.get_submodule(name), model.get_submodule(norm)) for name, norm in folds.items()
+        ]
+        # Each original is kept as its dict and its key, since a layer may replace its buffer.
         originals = {
             f"{path}.{name}".lstrip("."): (tensors, name)
             for path, layer in model.named_modules(remove_duplicate=False)
@@ -89,10 +92,11 @@ class FoldedCopy(nn.Module):
 
     @torch.no_grad()
     def refresh(self) -> None:
+        """Copy the model's present weights. If more than its weights has changed, release the copy."""
         if self.released:
             return
         copies = [(target, tensors[name]) for target, tensors, name in self._copies]
-        if python_state(*self._original) != self._state or any(a.shape != b.shape for a, b in copies):
+        if python_state(*self._original) != self._state or any(ours.shape != theirs.shape for ours, theirs in copies):
             self.release()
             return
         for target, source in copies:
@@ -107,7 +111,8 @@ class FoldedCopy(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.released:
-            return torch.compiler.disable(self._original[0].__call__)(x.clone(memory_format=torch.contiguous_format))  # type: ignore[no-any-return]
+            uncompiled: Callable[[Tensor], Tensor] = torch.compiler.disable(self._original[0].__call__)
+            return uncompiled(x.clone(memory_format=torch.contiguous_format))
         if not self._tried:
             return self._first_call(x)
         try:
@@ -126,7 +131,7 @@ class FoldedCopy(nn.Module):
         return logits
 
     def _logits(self, x: Tensor) -> Tensor:
-        # Not the graph's own __call__, which prints a traceback when it fails.
+        # A graph's __call__ prints a traceback when it fails, so nn.Module's is used.
         if self.dtype == torch.float32:
             logits: Tensor = nn.Module.__call__(self.network, x)
         else:
@@ -136,6 +141,7 @@ class FoldedCopy(nn.Module):
 
 
 def _without_effects(network: nn.Module, call: Callable[[], _T]) -> _T:
+    """Make the call, and refuse the network if that changes its Python state or its hooks."""
     before = python_state(network), hooks_state(network)
     outcome = call()
     if (python_state(network), hooks_state(network)) != before:
@@ -174,7 +180,7 @@ def _traced(network: nn.Module) -> fx.GraphModule:
 
 
 def _remove_batch_norms(network: fx.GraphModule) -> dict[str, str]:
-    """Cut out each BatchNorm that alone reads a layer's output; returns their names by the layer's."""
+    """Cut out each BatchNorm that alone reads a layer's output. Return a map from the layers' names to theirs."""
     calls = [node for node in network.graph.nodes if node.op == "call_module"]
     uses = Counter(node.target for node in calls)
     folds = {}
@@ -194,7 +200,7 @@ def _remove_batch_norms(network: fx.GraphModule) -> dict[str, str]:
 
 
 def _fold(target: Any, layer: Any, norm: Any) -> None:
-    """The convolution's formula serves a linear layer too, and takes a BatchNorm without weights."""
+    """Set `target` to `layer` followed by `norm`. torch's formula for a convolution serves a linear layer too."""
     statistics = norm.running_mean, norm.running_var, norm.eps
     weight, bias = fuse_conv_bn_weights(layer.weight, layer.bias, *statistics, norm.weight, norm.bias)
     target.weight.copy_(weight)

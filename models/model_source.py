@@ -15,26 +15,30 @@ Images = Callable[[], Tensor]  # gives a few of the data's images, if they are w
 
 @dataclass(frozen=True)
 class ModelSource:
-    """The first of two steps: the data's size can depend on the model, and the network on the data."""
+    """A model that is not built yet.
+
+    Opening takes two steps, because the images' size depends on the model, and the network on the data.
+    """
 
     name: str
     load: Callable[[tuple[int, ...], int, Images | None], tuple[nn.Module, str]] = field(repr=False)
     card: Card | None = None
-    normalization: Normalization | None = None  # None is unknown; NONE is known to need none
+    normalization: Normalization | None = None  # None means unknown, and NONE that it needs none.
     image_format: ImageFormat | None = None
-    norm: str | None = None
-    notices: list[str] = field(default_factory=list)  # building may add more
+    norm: str | None = None  # against which a zoo model was trained
+    notices: list[str] = field(default_factory=list)  # Building may add more.
     code_sha256: str | None = None  # of the user's code, or of the program, that defines the network
     class_names: list[str] | None = None  # by label
     trained: bool = True
     pretrained: bool = False  # by timm or on Hugging Face's hub
-    has_head: bool = True  # a backbone alone can be fine-tuned, but not evaluated
+    has_head: bool = True  # A backbone alone can be fine-tuned, but not evaluated.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", re.sub(r"[^\w.+-]+", "-", self.name).strip(".-") or "model")  # suits a file
+        # The name becomes that of a folder.
+        object.__setattr__(self, "name", re.sub(r"[^\w.+-]+", "-", self.name).strip(".-") or "model")
 
     def build(self, shape: tuple[int, ...], classes: int, images: Images | None = None) -> tuple[nn.Module, str]:
-        """The bare network in fp32, in the modes that its code gave it, and its architecture's name."""
+        """Return the bare network in fp32, in the modes that its code gave it, and its architecture's name."""
         network, arch = self.load(tuple(shape), classes, images)
         if self.normalization:
             self.normalization.check_fits(shape)

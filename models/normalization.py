@@ -11,12 +11,12 @@ from bench.errors import BenchError, ModelError
 from bench.models.outputs import as_rows, failure, tensors_in, with_finite_masks
 from bench.wording import did_you_mean, dimensions
 
-fx.wrap("as_rows")  # it looks at shapes, which a trace cannot
+fx.wrap("as_rows")  # It looks at shapes, which a trace cannot.
 
 
 @dataclass(frozen=True)
 class Normalization:
-    """(x − mean) / std, with one value for each channel or one for all."""
+    """Inputs become (x − mean) / std, with one value for each channel or one for all."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -27,7 +27,7 @@ class Normalization:
             raise ModelError(f"A normalisation needs as many means as deviations, not {len(mean)} and {len(std)}.")
         if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
             raise ModelError("A normalisation needs finite means and deviations above zero.")
-        if len(set(mean)) == len(set(std)) == 1:  # one spelling for one meaning, so that 0,0,0/1,1,1 is NONE
+        if len(set(mean)) == len(set(std)) == 1:  # One meaning has one spelling, so that 0,0,0/1,1,1 is NONE.
             mean, std = mean[:1], std[:1]
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
@@ -60,7 +60,7 @@ NAMED = {
 
 
 def parse_normalization(text: str) -> Normalization:
-    """A name from NAMED, or `MEAN,MEAN,MEAN/STD,STD,STD`."""
+    """Read a name from NAMED, or `MEAN,MEAN,MEAN/STD,STD,STD`."""
     cleaned = "".join(letter for letter in text.lower() if not letter.isspace() and letter not in "()[]")
     for name, normalization in NAMED.items():
         if name.replace("-", "") == cleaned.replace("-", "").replace("_", ""):
@@ -76,7 +76,11 @@ def parse_normalization(text: str) -> Normalization:
         raise ModelError(
             f"The normalisation '{text}' is for pixels up to 255, but images are in [0, 1]: divide by 255."
         )
-    return Normalization(mean * len(std) if len(mean) == 1 else mean, std * len(mean) if len(std) == 1 else std)
+    if len(mean) == 1:  # A single value stands for every channel.
+        mean *= len(std)
+    if len(std) == 1:
+        std *= len(mean)
+    return Normalization(mean, std)
 
 
 @dataclass(frozen=True)
@@ -125,14 +129,15 @@ class Normalized(nn.Module):
             raise failure(error, self.name, x) from error
 
     def output(self, x: Tensor) -> Any:
-        """Whatever the network returns for normalised inputs."""
+        """Call the network on normalised inputs, and return whatever it gives."""
         if not self.calling.needs_gradients:
             return self.network(x)
-        wanted = torch.is_grad_enabled()
+        caller_wants_gradients = torch.is_grad_enabled()
         with torch.enable_grad():
             found = tensors_in(self.network(x if x.requires_grad else x.clone()))
-        found = {place: tensor if wanted else tensor.detach() for place, tensor in found.items()}
-        return found.get("", found)
+        if not caller_wants_gradients:
+            found = {place: tensor.detach() for place, tensor in found.items()}
+        return found.get("", found)  # A bare tensor stays one.
 
     def _logits_in(self, output: Any) -> Tensor:
         found = tensors_in(output)

@@ -18,21 +18,23 @@ _BELOW_THE_REST = 30  # A logit this far below all others has a probability that
 
 
 class ModelFailure(RunError):
-    """An exception from inside a network, which is its `__cause__`."""
+    """A network raised an exception, which is the `__cause__` of this one."""
 
 
 class ModelOutOfMemory(ModelFailure, torch.OutOfMemoryError):
-    """Still an OutOfMemoryError, so that a caller can try a smaller batch."""
+    """A network ran out of memory. This is still an OutOfMemoryError, so that a caller can try a smaller batch."""
 
 
 def failure(error: Exception, model: str, x: Tensor) -> ModelFailure:
     kind = ModelOutOfMemory if out_of_memory(error) else ModelFailure
-    return kind(f"The model {model} failed on an input of {dimensions(x.shape)} ({own_cause(error)}).")
+    return kind(f"The model {model} failed on an input of {dimensions(x.shape)} ({network_cause(error)}).")
 
 
-def own_cause(error: BaseException) -> str:
-    """TorchScript puts the cause last, after a traceback of its own."""
-    return str(error).strip().splitlines()[-1].rstrip(".") if "TorchScript interpreter" in str(error) else cause(error)
+def network_cause(error: BaseException) -> str:
+    """Say in a few words why a network failed."""
+    if "TorchScript interpreter" in str(error):  # It puts the cause last, after its traceback.
+        return str(error).strip().splitlines()[-1].rstrip(".")
+    return cause(error)
 
 
 @contextmanager
@@ -49,18 +51,20 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
 
 
 def tensors_in(output: Any, place: str = "", depth: int = 3) -> dict[str, Tensor]:
-    """By place, such as "0", "logits" or "1.logits"; a bare tensor's is ""."""
+    """Give the tensors in an output by their place, such as "0", "logits" or "1.logits". A bare tensor's is ""."""
     if isinstance(output, Tensor | fx.Proxy):
         return {place: output}  # type: ignore[dict-item]
+    if depth == 0 or output is None:
+        return {}
     if isinstance(output, Mapping):
         parts = dict(output)
     elif isinstance(output, tuple | list):
         parts = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     else:
         names = [*getattr(output, "__dict__", ()), *getattr(output, "__slots__", ()), *LOGIT_NAMES]
-        parts = {name: getattr(output, name, None) for name in names if output is not None}
+        parts = {name: getattr(output, name, None) for name in names}
     found: dict[str, Tensor] = {}
-    for name, part in parts.items() if depth else ():
+    for name, part in parts.items():
         found |= tensors_in(part, f"{place}.{name}" if place else str(name), depth - 1)
     return found
 

@@ -15,7 +15,7 @@ class Program(nn.Module):
 
     def __init__(self, program: nn.Module) -> None:
         super().__init__()
-        if not hasattr(program, "training"):  # freezing removes it
+        if not hasattr(program, "training"):  # Freezing removes it.
             vars(program)["training"] = False
         self.program, self.training = program, False
         self.fewest, self.most = _batch_sizes(program) if isinstance(program, fx.GraphModule) else (1, sys.maxsize)
@@ -31,9 +31,10 @@ class Program(nn.Module):
         return joined.get("", joined)
 
     def _padded(self, x: Tensor) -> Any:
+        """Run a batch that may be too small: repeat its examples, and drop the repeats from the output."""
         rows = max(len(x), self.fewest)
         output = self._run(x[torch.arange(rows, device=x.device) % len(x)])
-        if rows == 1:  # a final squeeze may have removed the batch's axis
+        if rows == 1:  # A final squeeze may have removed the batch's axis.
             return tree_map_only(Tensor, lambda part: part if part.shape[:1] == (1,) else part[None], output)
         return tree_map_only(Tensor, lambda part: part[: len(x)] if part.ndim else part, output)
 
@@ -43,7 +44,7 @@ class Program(nn.Module):
 
 
 def as_module(model: Any) -> Any:
-    """A program that has no eval mode as a `Program`; anything else as it is."""
+    """Wrap a program that has no eval mode in a `Program`. Anything else is returned as it is."""
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     exported = isinstance(model, fx.GraphModule) and "train" in vars(model)
@@ -52,9 +53,12 @@ def as_module(model: Any) -> Any:
 
 
 def frozen_weights(network: nn.Module) -> dict[str, Any]:
-    """Freezing turns a TorchScript program's weights into constants, which its state dict leaves out."""
-    frozen = isinstance(network, Program) and isinstance(network.program, torch.jit.ScriptModule)
-    return dict(network.program.code_with_constants[1].const_mapping) if frozen else {}  # type: ignore[index,union-attr]
+    """Give the weights that freezing a TorchScript program turned into constants. Its state dict leaves them out."""
+    if not (isinstance(network, Program) and isinstance(network.program, torch.jit.ScriptModule)):
+        return {}
+    program: Any = network.program
+    _, constants = program.code_with_constants
+    return dict(constants.const_mapping)
 
 
 def is_program(network: nn.Module) -> bool:
@@ -62,6 +66,7 @@ def is_program(network: nn.Module) -> bool:
 
 
 def _batch_sizes(program: fx.GraphModule) -> tuple[int, int]:
+    """Give the fewest and the most examples that an exported program takes in a batch."""
     rows = next(node for node in program.graph.nodes if node.op == "placeholder").meta["val"].shape[0]
     if isinstance(rows, int):
         return rows, rows

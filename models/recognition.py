@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +24,27 @@ _ACTIVATIONS: dict[str, _Activation] = {
     "LeakyReLU": partial(F.leaky_relu, negative_slope=0.1),
     "Softplus": F.softplus,
 }
-_LEAD = 1.5  # how many times the others' mismatch must be the winner's
-_FEW_UPDATES = 10
+_LEAD = 1.5  # Every other variant's mismatch must be this many times the winner's.
+_FEW_UPDATES = 10  # After fewer, BatchNorm's statistics say nothing.
+_FEWEST_IMAGES, _MOST_IMAGES, _PIXELS_WANTED = 16, 64, 16_384
+# The first few BatchNorm layers show the activation. A shortcut's effect shows only further on.
+_LAYERS_FOR_ACTIVATION, _LAYERS_FOR_SHORTCUT = 6, 12
+
+
+class _Variant(NamedTuple):
+    activation: str
+    raw_skip: bool
+
+
+class _Distances(NamedTuple):
+    """How far BatchNorm's stored means lie from those of its inputs, and from zero. Both are squared."""
+
+    from_inputs: float
+    from_zero: float
 
 
 def recognise(weights: Weights) -> str | None:
-    """The architecture's name. Only its landmarks are looked at: loading then checks every key."""
+    """Name the architecture by a few telling keys, or return None. Loading then checks every key."""
     shapes = {
         name: tuple(weights[key].shape) for name, key in bare_names(weights).items() if isinstance(weights[key], Tensor)
     }
@@ -42,7 +58,8 @@ def recognise(weights: Weights) -> str | None:
         return "small-cnn"
     blocks = tuple(count(f"layer{stage}") for stage in (1, 2, 3, 4))
     bottleneck = "layer1.0.conv3.weight" in shapes
-    name = next((n for n, known in RESNET_BLOCKS.items() if known == blocks and bottleneck == (n == "resnet50")), None)
+    fitting = [name for name, known in RESNET_BLOCKS.items() if known == blocks and bottleneck == (name == "resnet50")]
+    name = fitting[0] if fitting else None
     if name and shapes.get("conv1.weight", ())[2:] == (7, 7):  # torchvision's, whose keys timm shares
         return f"timm:{name}"
     if name == "resnet18" and shapes.get("layer2.0.bn1.weight") == (64,):  # normalises before it widens
@@ -51,45 +68,68 @@ def recognise(weights: Weights) -> str | None:
 
 
 def recognise_variant(network: nn.Module, arch: str, shape: tuple[int, ...], images: Tensor | None) -> tuple[str, str]:
-    """The full name of `arch`, whose ReLU form `network` is, and a sentence that says how it was found.
+    """Return the full name of `arch`, whose ReLU form `network` is, and a sentence that says how it was found.
 
     Keys show neither the activation nor where a shortcut starts. But each BatchNorm stores the mean of its inputs,
     and only the true network gives those means again. That needs no labels, and made-up images will do.
     """
-    shortcuts = (False, True) if arch.startswith("preact") else (False,)
-    endings = {"ReLU": ""} if arch == "small-cnn" or arch.startswith("timm:") else {"ReLU": "", "SiLU": "-silu"}
-    names = {(kind, raw): arch + "-rawskip" * raw + end for kind, end in endings.items() for raw in shortcuts}
-    norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
-    count = max(16, min(64, 16_384 // (shape[1] * shape[2])))
-    pixels = _blots(count, shape) if images is None else images[:count].cpu()
-    # The input's normalisation is not known yet. The first BatchNorm undoes it, but for the padding.
-    versions = (pixels, (pixels - pixels.mean()) / pixels.std().clamp_min(1e-6))
-    x = min(versions, key=lambda x: _mismatch(network, x, F.relu, False, slice(1))[0])
-    layers = slice(1, 12 if len(shortcuts) > 1 else 6)
-    found = {variant: _mismatch(network, x, _ACTIVATIONS[variant[0]], variant[1], layers) for variant in names}
+    names = _variant_names(arch)
+    x = _inputs_for(network, shape, images)
+    layers = slice(1, _LAYERS_FOR_SHORTCUT if arch.startswith("preact") else _LAYERS_FOR_ACTIVATION)
+    found = {variant: _distances(network, x, variant, layers) for variant in names}
     best = min(found, key=found.__getitem__)
-    mismatch, unexplained = found[best]
-    explained = mismatch < unexplained / 2
-    if not explained and max(int(layer.num_batches_tracked or 0) for layer in norms) < _FEW_UPDATES:
+    mismatch = found[best].from_inputs
+    explains_the_means = mismatch < found[best].from_zero / 2
+
+    norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
+    if not explains_the_means and max(int(layer.num_batches_tracked or 0) for layer in norms) < _FEW_UPDATES:
         return arch, f"Recognised the weights as {arch}. Its BatchNorm layers were never trained, so ReLU is assumed."
-    others = {
-        kind: _mismatch(network, x, act, best[1], layers)[0]
-        for kind, act in _ACTIVATIONS.items()
-        if kind not in endings
+
+    not_built_in = {
+        activation: _distances(network, x, _Variant(activation, best.raw_skip), layers).from_inputs
+        for activation in _ACTIVATIONS
+        if _Variant(activation, best.raw_skip) not in names
     }
-    if _LEAD * min(others.values()) < mismatch:
+    if _LEAD * min(not_built_in.values()) < mismatch:
         raise ModelError(
             f"The keys are those of {arch}, but BatchNorm's statistics suggest another activation, such as "
-            f"{min(others, key=others.__getitem__)}. Pass the network as --arch FILE.py:callable."
+            f"{min(not_built_in, key=not_built_in.__getitem__)}. Pass the network as --arch FILE.py:callable."
         )
-    if not explained or any(_LEAD * mismatch > other for variant, (other, _) in found.items() if variant != best):
+    has_close_rival = any(_LEAD * mismatch > found[variant].from_inputs for variant in found if variant != best)
+    if has_close_rival or not explains_the_means:
         raise ModelError(
             f"The keys are those of {arch}, but they do not show the activation, and BatchNorm's statistics do not "
             f"settle it. Pass --arch {', '.join(names.values())} or FILE.py:callable."
         )
-    return names[
-        best
-    ], f"Recognised the weights as {names[best]}, by their keys and BatchNorm's statistics (--arch overrides it)."
+    name = names[best]
+    return name, f"Recognised the weights as {name}, by their keys and BatchNorm's statistics (--arch overrides it)."
+
+
+def _variant_names(arch: str) -> dict[_Variant, str]:
+    """Name each built-in network that has the same keys as `arch`."""
+    activations = {"ReLU": ""}
+    if arch != "small-cnn" and not arch.startswith("timm:"):
+        activations["SiLU"] = "-silu"
+    shortcuts = {False: ""}
+    if arch.startswith("preact"):
+        shortcuts[True] = "-rawskip"
+    return {
+        _Variant(activation, raw_skip): arch + shortcut_suffix + activation_suffix
+        for activation, activation_suffix in activations.items()
+        for raw_skip, shortcut_suffix in shortcuts.items()
+    }
+
+
+def _inputs_for(network: nn.Module, shape: tuple[int, ...], images: Tensor | None) -> Tensor:
+    """Give a few images, plain or standardised, whichever suits the first BatchNorm better.
+
+    The network's normalisation is not known yet. The first BatchNorm undoes a wrong one, but for the padding.
+    """
+    count = max(_FEWEST_IMAGES, min(_MOST_IMAGES, _PIXELS_WANTED // (shape[1] * shape[2])))
+    pixels = _photo_like_noise(count, shape) if images is None else images[:count].cpu()
+    standardised = (pixels - pixels.mean()) / pixels.std().clamp_min(1e-6)
+    plain = _Variant("ReLU", raw_skip=False)
+    return min(pixels, standardised, key=lambda x: _distances(network, x, plain, slice(1)).from_inputs)
 
 
 class _Enough(Exception):
@@ -97,13 +137,11 @@ class _Enough(Exception):
 
 
 @torch.no_grad()
-def _mismatch(
-    network: nn.Module, x: Tensor, activation: _Activation, raw_skip: bool, layers: slice
-) -> tuple[float, float]:
-    """The squared distance of these BatchNorm layers' stored means from those of their inputs, and from zero."""
+def _distances(network: nn.Module, x: Tensor, variant: _Variant, layers: slice) -> _Distances:
+    """Run the network as this variant, and measure the `layers` of its BatchNorms, counted in the order they run."""
     distances: list[Tensor] = []
 
-    def by_the_batch(layer: nn.BatchNorm2d, x: Tensor) -> Tensor:
+    def measuring_forward(layer: nn.BatchNorm2d, x: Tensor) -> Tensor:
         assert layer.running_mean is not None and layer.running_var is not None
         both = torch.stack([layer.running_mean - x.mean((0, 2, 3)), layer.running_mean])
         distances.append((both.square() / (layer.running_var + layer.eps)).median(1).values)
@@ -114,18 +152,18 @@ def _mismatch(
     with contextlib.ExitStack() as changes, contextlib.suppress(_Enough):
         for layer in network.modules():
             if isinstance(layer, nn.BatchNorm2d):
-                changes.enter_context(_with(layer, forward=partial(by_the_batch, layer)))
+                changes.enter_context(_changed(layer, forward=partial(measuring_forward, layer)))
             elif isinstance(layer, nn.ReLU):
-                changes.enter_context(_with(layer, forward=activation))
+                changes.enter_context(_changed(layer, forward=_ACTIVATIONS[variant.activation]))
             elif isinstance(layer, PreActBlock):
-                changes.enter_context(_with(layer, raw_skip=raw_skip))
+                changes.enter_context(_changed(layer, raw_skip=variant.raw_skip))
         network(x)
-    mismatch, unexplained = torch.stack(distances[layers]).mean(0).tolist()
-    return mismatch, unexplained
+    return _Distances(*torch.stack(distances[layers]).mean(0).tolist())
 
 
 @contextlib.contextmanager
-def _with(layer: nn.Module, **attributes: object) -> Iterator[None]:
+def _changed(layer: nn.Module, **attributes: object) -> Iterator[None]:
+    """Set these attributes of the layer for a while."""
     before = dict(vars(layer))
     vars(layer).update(attributes)
     try:
@@ -135,11 +173,10 @@ def _with(layer: nn.Module, **attributes: object) -> Iterator[None]:
         vars(layer).update(before)
 
 
-def _blots(count: int, shape: tuple[int, ...]) -> Tensor:
-    """Noise with detail at every scale and channels that go together, as in a photograph."""
+def _photo_like_noise(count: int, shape: tuple[int, ...]) -> Tensor:
+    """Make noise with detail at every scale and channels that go together, as in a photograph."""
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     scales = (noise(count, 1, side, side) + 0.4 * noise(count, shape[0], side, side) for side in (1, 2, 4, 8, 16, 32))
-    x = torch.stack(
-        [0.8**level * F.interpolate(scale, shape[1:], mode="bilinear") for level, scale in enumerate(scales)]
-    ).sum(0)
+    enlarged = [0.8**level * F.interpolate(scale, shape[1:], mode="bilinear") for level, scale in enumerate(scales)]
+    x = torch.stack(enlarged).sum(0)
     return x / (4 * x.std()) + 0.5

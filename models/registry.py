@@ -30,7 +30,7 @@ _SMALL = {
 
 
 def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """`shape` is one input's: (C, H, W), or any other for fc-a, fc-b and the user's own."""
+    """Build `arch` for inputs of `shape`, which is (C, H, W). Only fc-a, fc-b and the user's code take other shapes."""
     if is_user_code(arch):
         return build_from_our_seed(partial(build_user_network, arch, classes))
     name = arch.strip().lower()
@@ -43,7 +43,7 @@ def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 def is_hub_model(source: str) -> bool:
-    """Whether it names a trained model, and not a file."""
+    """Say whether `source` names a trained model on a hub, and not a file."""
     return source.strip().lower().startswith(_HUBS)
 
 
@@ -53,7 +53,7 @@ def is_user_code(arch: str) -> bool:
 
 
 def build_user_network(spec: str, classes: int | None) -> nn.Module:
-    """With no class count, the callable gets no arguments."""
+    """Call the user's FILE.py:callable. Without a class count, it gets no arguments."""
     factory = load_callable(spec)
     if isinstance(factory, nn.Module):
         return factory
@@ -80,9 +80,9 @@ def _call_with_classes(factory: Callable[..., Any], classes: int) -> Any:
 
 def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
     if name.startswith("timm:"):
-        return lambda shape, classes: fresh_timm_network(name.removeprefix("timm:"), shape, classes)
+        return partial(fresh_timm_network, name.removeprefix("timm:"))
     if name.startswith("torchvision:"):
-        return lambda shape, classes: fresh_torchvision_network(name.removeprefix("torchvision:"), shape, classes)
+        return partial(fresh_torchvision_network, name.removeprefix("torchvision:"))
     if name in _SMALL:
         return _SMALL[name]
     if match := re.fullmatch(r"rapid-cnn(?:-([1-9]\d*))?", name):
@@ -100,10 +100,14 @@ def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
         if depth < 10 or depth % 6 != 4 or widen < 1:
             raise ModelError(f"There is no {name}: the depth is 10, 16, 22, 28, 34, … and the width at least 1.")
         return lambda shape, classes: WideResNet(shape[0], classes, activation, depth, widen)
+    raise _unknown_architecture(name)
+
+
+def _unknown_architecture(name: str) -> ModelError:
     depth_and_width = re.search(r"(\d+)\D(\d+)", name)
     wide = f"wrn-{depth_and_width[1]}-{depth_and_width[2]}" if depth_and_width else "wrn-28-10"
     residual = ["preact-resnet18", *RESNET_BLOCKS, wide]
     hint = did_you_mean(name, [*residual, *(f"{other}-silu" for other in residual), *_SMALL, "rapid-cnn"])
     others = ["timm:NAME", "hf:NAME", "torchvision:NAME", "FILE.py:callable"]
     known = ", ".join(["preact-resnet18", *RESNET_BLOCKS, "wrn-D-K", *_SMALL, "rapid-cnn", *others])
-    raise ModelError(f"Unknown architecture '{name}'.{hint} The choices are {known} and module:callable.")
+    return ModelError(f"Unknown architecture '{name}'.{hint} The choices are {known} and module:callable.")

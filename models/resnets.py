@@ -54,7 +54,7 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    """He et al. 2016, with a 3×3 stem and no max-pool."""
+    """The network of He et al. 2016, with a 3×3 stem and no max-pool."""
 
     def __init__(
         self, channels: int, classes: int, activation: Activation, counts: Sequence[int], bottleneck: bool
@@ -96,7 +96,7 @@ class PreActBlock(nn.Module):
 
 
 class PreActResNet18(nn.Module):
-    """As in Rice et al. 2020. Other code drops the last BatchNorm, or projects the block's raw input."""
+    """The network of Rice et al. 2020. Other code drops the last BatchNorm, or projects the block's raw input."""
 
     def __init__(self, channels: int, classes: int, activation: Activation, last_bn: bool, raw_skip: bool) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ class WideBlock(nn.Module):
 
 
 class WideResNet(nn.Module):
-    """Zagoruyko and Komodakis 2016."""
+    """The network of Zagoruyko and Komodakis 2016."""
 
     def __init__(self, channels: int, classes: int, activation: Activation, depth: int, widen: int) -> None:
         super().__init__()

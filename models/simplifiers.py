@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+_HIDDEN_UNITS = 256
+
 
 def _two_convolutions(before: int, after: int) -> nn.Module:
     return nn.Sequential(
@@ -33,7 +35,7 @@ class _UNet(nn.Module):
 
 
 class Simplifier(nn.Module):
-    """A U-Net for images, an MLP for vectors. It learns a change to its input, and starts as the identity.
+    """Learns a change to its input, starting from none. It is a U-Net for images, and an MLP for vectors.
 
     With `classes` above zero it also sees the label, as a row of probabilities.
     """
@@ -46,16 +48,15 @@ class Simplifier(nn.Module):
         if len(shape) == 3:
             self.body, self.head = _UNet(shape[0] + classes, filters, blocks), nn.Conv2d(filters, shape[0], 1)
         else:
-            self.body, self.head = (
-                nn.Sequential(nn.Linear(shape[0] + classes, 256), nn.ReLU()),
-                nn.Linear(256, shape[0]),
-            )
+            self.body = nn.Sequential(nn.Linear(shape[0] + classes, _HIDDEN_UNITS), nn.ReLU())
+            self.head = nn.Linear(_HIDDEN_UNITS, shape[0])
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         rows = torch.arange(self.classes, device=x.device) == y[:, None] if y.ndim == 1 else y[:, : self.classes]
         labels = rows.to(x.dtype)
+        # Each class becomes a channel that is the same at every pixel.
         labels = labels.reshape(*labels.shape, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:])
         change: Tensor = self.head(self.body(torch.cat([x, labels], dim=1)))
         return x + change

@@ -21,22 +21,23 @@ def small_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 class _Centred(nn.Module):
-    """Pixels in [0, 1] to about zero mean and unit spread."""
+    """Brings pixels in [0, 1] to about zero mean and unit spread."""
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - 0.5) * 4
 
 
 def rapid_cnn(shape: tuple[int, ...], classes: int, width: int) -> nn.Module:
-    """It shrinks the image early, where a CPU's time would go, and ends in a hidden layer, which costs little."""
+    """Build the rapid recipe's network. It shrinks the image early, since large feature maps take a CPU's time."""
     channels, rows, columns = shape
     layers: list[nn.Module] = [_Centred()]
-    for times, kernel, stride in [(1, 4, 2), (3, 3, 2), (3, 3, 1), (4, 3, 2)]:
-        convolution = nn.Conv2d(channels, times * width, kernel, stride, 1, bias=False)
+    for widening, kernel, stride in [(1, 4, 2), (3, 3, 2), (3, 3, 1), (4, 3, 2)]:
+        convolution = nn.Conv2d(channels, widening * width, kernel, stride, 1, bias=False)
         if stride == 1:
-            nn.init.dirac_(convolution.weight)  # as in airbench: a layer that starts as the identity learns sooner
-        channels = times * width
+            nn.init.dirac_(convolution.weight)  # As in airbench, a layer learns sooner from the identity.
+        channels = widening * width
         layers += [convolution, nn.BatchNorm2d(channels), nn.SiLU()]
+    # The first layer halves each side and rounds down. Two more halve it and round up.
     features = channels * math.ceil(rows // 2 / 4) * math.ceil(columns // 2 / 4)
     head = nn.Linear(8 * width, classes)
     head.weight.data *= 0.1
@@ -56,22 +57,24 @@ def fc_b(shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 def cnn_a(shape: tuple[int, ...], classes: int) -> nn.Module:
-    return _unpadded_cnn("cnn-a", shape, classes, [(32, 3), (64, 3)])
+    return _unpadded_cnn("cnn-a", shape, classes, filters=[32, 64], kernels=[3, 3])
 
 
 def cnn_b(shape: tuple[int, ...], classes: int) -> nn.Module:
-    return _unpadded_cnn("cnn-b", shape, classes, [(32, 4), (48, 4), (64, 3), (64, 2)])
+    return _unpadded_cnn("cnn-b", shape, classes, filters=[32, 48, 64, 64], kernels=[4, 4, 3, 2])
 
 
-def _unpadded_cnn(name: str, shape: tuple[int, ...], classes: int, convs: Sequence[tuple[int, int]]) -> nn.Module:
+def _unpadded_cnn(
+    name: str, shape: tuple[int, ...], classes: int, filters: Sequence[int], kernels: Sequence[int]
+) -> nn.Module:
     channels, height, width = shape
-    lost = sum(kernel - 1 for _, kernel in convs)
+    lost = sum(kernel - 1 for kernel in kernels)
     if min(height, width) < lost + 2:
         raise ModelError(f"{name} needs images of at least {lost + 2}×{lost + 2}; these are {height}×{width}.")
     layers: list[nn.Module] = []
-    for filters, kernel in convs:
-        layers += [nn.Conv2d(channels, filters, kernel), nn.ReLU()]
-        channels = filters
+    for count, kernel in zip(filters, kernels, strict=True):
+        layers += [nn.Conv2d(channels, count, kernel), nn.ReLU()]
+        channels = count
     features = channels * ((height - lost) // 2) * ((width - lost) // 2)
     layers += [nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(features, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, classes))

@@ -23,7 +23,7 @@ from bench.models.state_dicts import (
     Weights,
     load_weights,
     network_parts,
-    own_part,
+    part_for_network,
     resized_layers,
     split_normalization,
     statistics_keys,
@@ -51,12 +51,16 @@ def open_model(
     norm: str | None = None,
     dataset: str | None = None,
 ) -> ModelSource:
-    """`norm` and `dataset` only tell apart names that the RobustBench zoo lists more than once."""
+    """Open a file, a model's folder, a name on a hub or FILE.py:callable.
+
+    `norm` and `dataset` only tell apart names that the RobustBench zoo lists more than once.
+    """
     hub, _, name = source.strip().partition(":")
     if name and hub.lower() == "torchvision":
         raise ModelError(f"{source} is an architecture. Give a file of its weights, and --arch {source}.")
     path = Path(source).expanduser()
-    if not is_hub_model(source) and (not name or path.exists() or not plugin_in(source)):
+    is_code = bool(name) and not path.exists() and plugin_in(source) is not None
+    if not (is_hub_model(source) or is_code):
         if not (arch or key) and is_hf_folder(path):
             return open_hf_model(str(path))
         return _open_file(path, arch, key, trust_pickle, trust_code)
@@ -73,15 +77,17 @@ def open_model(
 
 
 def _open_code(spec: str) -> ModelSource:
-    """Weights that differ from one call to the next were never loaded."""
+    """Open the trained network that a callable returns. Weights that differ between two calls were never loaded."""
     networks = []
     for seed in range(2):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             networks.append(build_user_network(spec, None))
     first, second = (list(network.parameters()) for network in networks)
-    fresh = [is_lazy(one) or not one.equal(other) for one, other in zip(first, second, strict=True)]
-    if any(fresh) and all(is_fresh or len(one.unique()) == 1 for is_fresh, one in zip(fresh, first, strict=True)):
+    repeated = [one for one, other in zip(first, second, strict=True) if not is_lazy(one) and one.equal(other)]
+    has_random_weights = len(repeated) < len(first)
+    # Constants, such as BatchNorm's ones and zeros, repeat in an untrained network too.
+    if has_random_weights and all(len(parameter.unique()) == 1 for parameter in repeated):
         raise ModelError(
             f"{spec} returns a network with random weights. Give a file of its weights, and --arch {spec}."
         )
@@ -90,7 +96,7 @@ def _open_code(spec: str) -> ModelSource:
         lambda shape, classes, images: (networks[0], spec),
         normalization=NONE if statistics_keys(networks[0].state_dict()) else None,
         code_sha256=code_digest(spec),
-        has_head=not any(fresh),
+        has_head=not has_random_weights,
     )
 
 
@@ -144,9 +150,7 @@ def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[s
         normalization, weights = NONE, without_attacker(stored)
     elif normalization:
         notices.append(f"Using the normalisation stored in the file: {normalization}.")
-    chosen = arch or next(
-        filter(None, map(recognise, [unpruned(weights), *network_parts(unpruned(weights)).values()])), None
-    )
+    chosen = arch or _recognised(unpruned(weights))
     if chosen is None:
         raise ModelError(
             f"Cannot tell the architecture of {path} from its keys ({listing(list(weights), 3)}). "
@@ -158,15 +162,30 @@ def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[s
         if arch:
             return network, arch
         variant, notice = recognise_variant(network, chosen, shape, images and images())
-        notices.extend({notice} - set(notices))
-        return network if variant == chosen else _filled(variant, shape, classes, weights, path, notices), variant
+        _add_once(notices, notice)
+        if variant != chosen:
+            network = _filled(variant, shape, classes, weights, path, notices)
+        return network, variant
 
     code = code_digest(chosen) if is_user_code(chosen) else None
     return ModelSource(path.stem, load, normalization=normalization, notices=notices, code_sha256=code)
 
 
+def _recognised(weights: Weights) -> str | None:
+    for part in [weights, *network_parts(weights).values()]:
+        if arch := recognise(part):
+            return arch
+    return None
+
+
+def _add_once(notices: list[str], notice: str | None) -> None:
+    """A source may be built several times, and says each thing once."""
+    if notice and notice not in notices:
+        notices.append(notice)
+
+
 def _normalizes_itself(arch: str) -> bool:
-    """Whether the user's network has a place for the stored statistics; the class count plays no part."""
+    """Say whether the user's network has a place for the stored statistics. The class count plays no part."""
     state = build_user_network(arch, classes=10).state_dict()
     return bool(statistics_keys(state))
 
@@ -174,16 +193,20 @@ def _normalizes_itself(arch: str) -> bool:
 def _filled(
     arch: str, shape: tuple[int, ...], classes: int, weights: Weights, path: Path, notices: list[str]
 ) -> nn.Module:
+    """Build `arch` with as many classes as the weights have, and load them. This may add to `notices`."""
     if arch.strip().lower().startswith("hf:"):
         return filled_hf_network(arch.strip()[3:], weights, path)
     network = build_network(arch, shape, classes)
     state = network.state_dict()
-    weights, notice = own_part(state, unpruned(weights) if unpruned(state).keys() == state.keys() else weights)
-    notices += [notice] if notice and notice not in notices else []
+    if unpruned(state).keys() == state.keys():  # The network itself is not pruned.
+        weights = unpruned(weights)
+    weights, notice = part_for_network(state, weights)
+    _add_once(notices, notice)
     if (stored := stored_classes(network, weights, classes)) != classes:
         network = build_network(arch, shape, stored)
-    if is_user_code(arch) and len(outputs := resized_layers(network, weights)) == 1:  # fine-tuned on other classes
-        with contextlib.suppress(Exception):  # loading then names the keys
+    # A network whose code takes no class count may have been fine-tuned on other classes.
+    if is_user_code(arch) and len(outputs := resized_layers(network, weights)) == 1:
+        with contextlib.suppress(Exception):  # If this fails, loading names the keys that do not fit.
             resize_head(network, shape, *outputs)
     try:
         load_weights(network.float(), weights)

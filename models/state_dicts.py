@@ -20,11 +20,12 @@ _STATISTICS = [("new_mean", "new_std"), ("mean", "std"), ("mu", "sigma"), ("_mea
 _NEVER_THE_NETWORKS = re.compile(
     r"(^|\.)(n_averaged|total_ops|total_params)$|^(module\.)?(criterion|loss|loss_\w+|\w+_loss)\."
 )
+_MOST_CHANNELS = 4
 _AVERAGE = re.compile(r"ema|swa|avg|average|teacher|shadow")
 
 
 def bare_names(keys: Collection[str]) -> dict[str, str]:
-    """Each key by its name without wrappers and without the prefix that the layers share."""
+    """Map each key's bare name to the key. A bare name has neither wrappers nor the prefix that all layers share."""
     parts = {key: [part for part in key.split(".") if part not in _WRAPPERS] for key in keys}
     # Taken from the layers alone, so that one stray tensor is reported as itself and not as a mismatch of all keys.
     layers = [path[:-1] for path in parts.values() if len(path) > 1 and path[-1] == "weight"]
@@ -34,7 +35,7 @@ def bare_names(keys: Collection[str]) -> dict[str, str]:
 
 
 def without_attacker(weights: Weights) -> Weights:
-    """MadryLab's checkpoints hold the network twice. Only exact copies are dropped."""
+    """Drop the second, exact copy of the network that MadryLab's checkpoints hold."""
 
     def is_copy(key: str) -> bool:
         original = key.replace("attacker.normalize.", "normalizer.").replace("attacker.", "")
@@ -44,7 +45,7 @@ def without_attacker(weights: Weights) -> Weights:
 
 
 def unpruned(weights: Weights) -> Weights:
-    """torch's pruning stores a weight as NAME_orig and NAME_mask."""
+    """Multiply out each weight that torch's pruning has stored as NAME_orig and NAME_mask."""
     names = [key.removesuffix("_orig") for key in weights if key.endswith("_orig")]
     products = {name: weights[f"{name}_orig"] * weights[f"{name}_mask"] for name in names if f"{name}_mask" in weights}
     used = {name + end for name in products for end in ("_orig", "_mask")}
@@ -52,18 +53,18 @@ def unpruned(weights: Weights) -> Weights:
 
 
 def statistics_keys(weights: Weights) -> list[tuple[str, str]]:
-    """The (mean, deviation) pairs of keys that are small enough to be per-channel input statistics."""
+    """List the (mean, deviation) pairs of keys that are small enough to be per-channel input statistics."""
     pairs = [
         (key, key.removesuffix(mean) + std)
         for key in weights
         for mean, std in _STATISTICS
         if key.rpartition(".")[2] == mean and key.removesuffix(mean) + std in weights
     ]
-    return [(mean, std) for mean, std in pairs if weights[mean].numel() == weights[std].numel() <= 4]
+    return [(mean, std) for mean, std in pairs if weights[mean].numel() == weights[std].numel() <= _MOST_CHANNELS]
 
 
 def split_normalization(weights: Weights) -> tuple[Normalization | None, Weights]:
-    """The input statistics stored among the weights, if there is exactly one set, and the weights without them."""
+    """Take the input statistics out of the weights, if they hold exactly one set."""
     pairs = statistics_keys(weights)
     if len(pairs) != 1:
         return None, weights
@@ -75,12 +76,11 @@ def split_normalization(weights: Weights) -> tuple[Normalization | None, Weights
 
 
 def stored_classes(network: nn.Module, weights: Weights, classes: int) -> int:
-    """The class count of `weights`, given a network of the same architecture with `classes` outputs."""
-    counts = {
-        found.shape[0]
-        for _, wanted, found in _paired(network.state_dict(), weights)
-        if _misshapen(wanted, found) and wanted.shape[:1] == (classes,) != found.shape[:1] and found.ndim == wanted.ndim
-    }
+    """Find the class count of `weights`, given a network of the same architecture with `classes` outputs."""
+    counts = set()
+    for _, wanted, found in _paired(network.state_dict(), weights):
+        if _misshapen(wanted, found) and found.ndim == wanted.ndim and len(wanted) == classes and len(found) != classes:
+            counts.add(len(found))
     return counts.pop() if len(counts) == 1 else classes
 
 
@@ -94,12 +94,7 @@ def load_weights(network: nn.Module, weights: Weights) -> None:
         for key, ours, theirs in pairs
         if _misshapen(ours, theirs)
     ]
-    firsts: dict[object, Tensor] = {}
-    untied = [
-        key
-        for key, ours, theirs in pairs
-        if (place := _storage(ours)) and not _same(firsts.setdefault(place, theirs), theirs)
-    ]
+    untied = _untied_keys(pairs)
     problems = {"missing": missing, "extra": extra, "wrong shape": misshapen, "tied, but not in the file": untied}
     if any(problems.values()):
         raise ModelError(unfitting_keys(problems))
@@ -112,7 +107,7 @@ def unfitting_keys(problems: dict[str, list[str]]) -> str:
 
 
 def resized_layers(network: nn.Module, weights: Weights) -> set[int]:
-    """The output counts in `weights` that differ from the network's."""
+    """Give the output counts in `weights` that differ from the network's."""
     return {
         len(theirs)
         for _, ours, theirs in _paired(network.state_dict(), weights)
@@ -121,7 +116,7 @@ def resized_layers(network: nn.Module, weights: Weights) -> set[int]:
 
 
 def copy_what_fits(source: nn.Module, target: nn.Module, keep: Callable[[str], bool] = lambda key: True) -> list[str]:
-    """Returns the keys that keep the target's own values."""
+    """Copy each tensor of the same key and shape that `keep` allows. Return the target's keys that were left."""
     theirs, ours = source.state_dict(), target.state_dict()
     fitting = {
         key: theirs[key] for key in ours if key in theirs and keep(key) and not _misshapen(ours[key], theirs[key])
@@ -131,30 +126,33 @@ def copy_what_fits(source: nn.Module, target: nn.Module, keep: Callable[[str], b
 
 
 def network_parts(weights: Weights) -> dict[str, Weights]:
-    """By prefix, likeliest first: the parts outside which there is no layer, other than a second copy of the part."""
+    """Find the parts of a state dict that could each be the whole network. They come by prefix, likeliest first.
+
+    A Lightning checkpoint, say, has `model.*` beside `ema.*`. A part counts if every layer outside it belongs to a copy
+    of it. The last entry, with an empty prefix, is everything.
+    """
     weights = {key: tensor for key, tensor in weights.items() if not _NEVER_THE_NETWORKS.search(key)}
     layers = [key for key in weights if _is_layer(key, weights)]
-    starts = {"".join(f"{name}." for name in key.split(".")[:depth]) for key in layers for depth in range(1, 3)}
-    parts = {
-        prefix: {key: tensor for key, tensor in weights.items() if key.startswith(prefix)}
-        for prefix in sorted(starts, key=lambda prefix: (bool(_AVERAGE.search(prefix)), prefix.count("."), prefix))
-        if not prefix.split(".")[-2].isdecimal()
-    }
+    prefixes = {".".join(key.split(".")[:depth]) + "." for key in layers for depth in (1, 2)}
+    # A number is a place in a Sequential, and names no network.
+    named = [prefix for prefix in prefixes if not prefix.split(".")[-2].isdecimal()]
+    named.sort(key=lambda prefix: (bool(_AVERAGE.search(prefix)), prefix.count("."), prefix))
+    parts = {prefix: {key: tensor for key, tensor in weights.items() if key.startswith(prefix)} for prefix in named}
     outlines = {prefix: _outline(part) for prefix, part in parts.items()}
-    found = {
-        prefix: part
-        for prefix, part in parts.items()
-        if part and all(key.startswith(tuple(p for p in parts if outlines[p] == outlines[prefix])) for key in layers)
-    }
+    found = {}
+    for prefix, part in parts.items():
+        copies = tuple(other for other in parts if outlines[other] == outlines[prefix])
+        if part and all(key.startswith(copies) for key in layers):
+            found[prefix] = part
     return found | {"": weights}
 
 
-def own_part(state: Weights, weights: Weights) -> tuple[Weights, str | None]:
-    """The weights that are meant for a network with this state, and a sentence that names what is left out."""
+def part_for_network(state: Weights, weights: Weights) -> tuple[Weights, str | None]:
+    """Return the weights that are meant for a network with this state, and a sentence that names what is left out."""
     if _keys_fit(state, weights):
         return weights, None
     for prefix, part in network_parts(weights).items():
-        # Under the network's own key names, a neighbouring tensor would be one of its own.
+        # If the file uses the network's very key names, a tensor beside the part is an extra key, and no leftover.
         if _keys_fit(state, part) and not (prefix and part.keys() & state.keys()):
             left_out = [key for key in weights if key not in part]
             which = f"Using the weights under '{prefix.rstrip('.')}' (choose with --key). " if prefix else ""
@@ -162,11 +160,22 @@ def own_part(state: Weights, weights: Weights) -> tuple[Weights, str | None]:
     return weights, None
 
 
+def _untied_keys(pairs: list[tuple[str, Any, Any]]) -> list[str]:
+    """List the keys that share a tensor with an earlier key in the network, but differ from it in the file."""
+    first_values: dict[object, Tensor] = {}
+    untied = []
+    for key, ours, theirs in pairs:
+        if (storage := _storage(ours)) and not _same(first_values.setdefault(storage, theirs), theirs):
+            untied.append(key)
+    return untied
+
+
 def _is_layer(key: str, weights: Weights) -> bool:
     return key.endswith("running_mean") or ("weight" in key.rpartition(".")[2] and weights[key].ndim > 1)
 
 
 def _outline(part: Weights) -> dict[str, tuple[int, ...]]:
+    """Give the layers' shapes by their bare names, which are the same for two copies of a network."""
     return {name: tuple(part[key].shape) for name, key in bare_names(part).items() if _is_layer(key, part)}
 
 
@@ -175,6 +184,7 @@ def _keys_fit(state: Weights, weights: Weights) -> bool:
 
 
 def _unmatched(state: Weights, weights: Weights) -> tuple[list[str], list[str]]:
+    """List the network's keys that the weights lack, and the keys of the weights that the network lacks."""
     wanted, found = _names(state, weights)
     filled = {_storage(state[key]) for name, key in wanted.items() if name in found} - {None}
     # Old checkpoints lack BatchNorm's step counter, and TRADES's WideResNet saves a block that it never runs.
@@ -187,11 +197,13 @@ def _unmatched(state: Weights, weights: Weights) -> tuple[list[str], list[str]]:
 
 
 def _paired(state: Weights, weights: Weights) -> list[tuple[str, Any, Any]]:
+    """List each of the network's keys that the weights have too, with the network's value and the file's."""
     wanted, found = _names(state, weights)
     return [(key, state[key], weights[found[name]]) for name, key in wanted.items() if name in found]
 
 
 def _names(state: Weights, weights: Weights) -> tuple[dict[str, str], dict[str, str]]:
+    """Map the names by which the two sides are matched to their keys. Keys that match as they are stay so."""
     if weights.keys() <= state.keys():
         return {key: key for key in state}, {key: key for key in weights}
     return bare_names(state), bare_names(weights)
@@ -202,7 +214,7 @@ def _misshapen(ours: Any, theirs: Any) -> bool:
 
 
 def _storage(value: Any) -> object:
-    """The same for tied weights, which safetensors stores once."""
+    """Give a value that is equal for tied weights, which safetensors stores once. None if there is no storage."""
     dense = isinstance(value, Tensor) and not is_lazy(value) and value.layout == torch.strided and value.numel()
     return (value.data_ptr(), value.shape, value.stride()) if dense else None
 
@@ -216,5 +228,5 @@ def _shared_start(paths: list[list[str]]) -> list[str]:
 
 
 def _shortest(values: Tensor) -> tuple[float, ...]:
-    """The same float32 values in the fewest digits: 0.4914, not 0.49140000343."""
+    """Write float32 values in the fewest digits: 0.4914, and not 0.49140000343."""
     return tuple(float(str(value)) for value in values.numpy())

@@ -30,6 +30,7 @@ from bench.records.weight_folders import weight_files
 from bench.wording import cause, did_you_mean, listing
 
 _TOP = "."
+_DEEPEST_DICT, _DEEPEST_LIST = 4, 2  # levels of nesting in which weights are looked for
 _PREFERRED = ("state_dict", "model", "model_state_dict", "net", "best", "state_dict_ema", "model_ema")
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _WEIGHTS_ALONE = "re-save it with torch.save(model.state_dict(), FILE)"
@@ -62,7 +63,7 @@ def card_of(path: Path) -> Card | None:
 def _read_one_file(path: Path, trust_pickle: bool, code: str | None) -> tuple[Any, Card | None]:
     """The content decides how a file is read, and not its extension."""
     check_is_checkpoint(path)
-    if _is_safetensors(_head(path)):
+    if _is_safetensors(_first_bytes(path)):
         try:
             with safetensors.safe_open(path, "pt") as file:
                 weights = {name: file.get_tensor(name) for name in list(file.keys())}
@@ -86,7 +87,7 @@ def _read_one_file(path: Path, trust_pickle: bool, code: str | None) -> tuple[An
 
 
 def find_weights(content: Any, key: str | None, file: str) -> tuple[Weights | nn.Module, list[str]]:
-    """The state dict or whole model that `key` names, or else the likeliest one; and notices about the choice."""
+    """Return the state dict or whole model that `key` names, or else the likeliest, with notices about the choice."""
     candidates = dict(_candidates(content, ()))
     if not candidates:
         raise ModelError(f"{file} holds no weights, only a {type(content).__name__} of other things.")
@@ -98,10 +99,13 @@ def find_weights(content: Any, key: str | None, file: str) -> tuple[Weights | nn
 
 
 def _candidates(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Weights | nn.Module]]:
+    """Yield each state dict or model in `content`, with the dotted keys that lead to it."""
     name = ".".join(path) or _TOP
     if isinstance(content, nn.Module):
         yield name, content
-    elif isinstance(content, Mapping) and "param_groups" not in content and len(path) < 4:  # not an optimiser's state
+    elif isinstance(content, Mapping) and len(path) < _DEEPEST_DICT:
+        if "param_groups" in content:  # This is an optimiser's state.
+            return
         tensors = {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
         extra = {key: value for key, value in content.items() if str(key).endswith("_extra_state")}
         if any(tensor.ndim > 1 for tensor in tensors.values()):
@@ -109,7 +113,7 @@ def _candidates(content: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Weig
         for key, value in content.items():
             if key not in extra:
                 yield from _candidates(value, (*path, str(key)))
-    elif isinstance(content, list | tuple) and len(path) < 2:
+    elif isinstance(content, list | tuple) and len(path) < _DEEPEST_LIST:
         yield from _candidates(dict(enumerate(content)), path)
 
 
@@ -132,7 +136,7 @@ def _named(candidates: dict[str, Weights | nn.Module], key: str, file: str) -> W
 
 
 def _pickle_with_main(code: str | None) -> Any:
-    """The classes of the script that saved a model are named `__main__.Net`, and here `__main__` is another."""
+    """Make a pickle module that looks for `__main__.Net` in the user's `code`, the script that saved the model."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -144,8 +148,8 @@ def _pickle_with_main(code: str | None) -> Any:
 
 
 def check_is_checkpoint(path: Path) -> None:
-    """Name the usual results of a failed download."""
-    head = _head(path)
+    """Refuse a file that is no checkpoint, and name the usual results of a failed download."""
+    head = _first_bytes(path)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
         problem = "is empty"
@@ -165,14 +169,16 @@ def check_is_checkpoint(path: Path) -> None:
 @contextlib.contextmanager
 def plain_data_allowed() -> Iterator[None]:
     """Let torch's weights-only reader also accept the inert values that training scripts save beside weights."""
+    # NumPy rebuilds its values through two private functions.
     scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
     allowed: list[Any] = [argparse.Namespace, TorchVersion, np.dtype, np.ndarray]
-    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}  # not object arrays, which hold anything
+    # These are NumPy's codes for booleans, numbers and text. Object arrays can hold anything, so they stay out.
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
     for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
         allowed += [(scalar, f"{module}.scalar"), (array, f"{module}._reconstruct")]
     for module in ("pathlib", "pathlib._local"):
         allowed += [(PurePosixPath, f"{module}.PosixPath"), (PureWindowsPath, f"{module}.WindowsPath")]
-    already = torch.serialization.get_safe_globals()  # leaving the context would take these from the caller
+    already = torch.serialization.get_safe_globals()  # Leaving the context would take these from the caller.
     with torch.serialization.safe_globals([item for item in allowed if item not in already]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -185,8 +191,10 @@ def explain_load_failure(error: Exception, file: str) -> ModelError:
     if isinstance(error, pickle.UnpicklingError) and "weights_only" in text:
         named = re.search(r"GLOBAL (\S+)", text)
         objects = f"pickled objects ({named[1]})" if named else "pickled objects"
-        script = f" {_from_script(named[1].rpartition('.')[2])}" if named and named[1].startswith("__main__.") else ""
-        return ModelError(f"{file} holds {objects}, and unpickling could run code: {_RESAVE}.{script}")
+        message = f"{file} holds {objects}, and unpickling could run code: {_RESAVE}."
+        if named and named[1].startswith("__main__."):
+            message += " " + _from_script(named[1].rpartition(".")[2])
+        return ModelError(message)
     if isinstance(error, AttributeError) and "__main__" in text and (named := re.search(r"attribute '([\w.]+)'", text)):
         return ModelError(f"{file} needs __main__.{named[1]}. {_from_script(named[1])} Or {_WEIGHTS_ALONE}.")
     if isinstance(error, ModuleNotFoundError) and error.name:
@@ -205,7 +213,7 @@ def _from_script(name: str) -> str:
     return f"{name} was defined in the script that saved it: name that script, as in --arch SCRIPT.py:{name}."
 
 
-def _head(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             return stream.read(256)
@@ -218,6 +226,7 @@ def _is_safetensors(head: bytes) -> bool:
 
 
 def program_kind(path: Path) -> str | None:
+    """Say whether the file is a "TorchScript" or a "torch.export" program. None if it is neither."""
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         names = {name.rpartition("/")[2] for name in archive.namelist()}
         if names & {"archive_format", "serialized_exported_program.json"}:

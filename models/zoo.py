@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
     @property
     def image_format(self) -> ImageFormat:
-        """As the zoo decides it: an entry that it has registered with timm follows timm's configuration."""
+        """Give the zoo's resizing. An entry that the zoo has registered with timm follows timm's configuration."""
         import timm
 
         if self.dataset != "imagenet":
@@ -61,7 +61,7 @@ def cache_folder() -> Path:
 
 
 def open_zoo_model(name: str, norm: str | None, dataset: str | None, trust_pickle: bool) -> ModelSource:
-    """`name` is NAME, or in full DATASET/THREAT/NAME."""
+    """Open the model that `name` is. It may be given in full, as DATASET/THREAT/NAME."""
     entries = _matching_entries(name, norm, dataset)
     first = entries[0]
 
@@ -75,14 +75,17 @@ def open_zoo_model(name: str, norm: str | None, dataset: str | None, trust_pickl
         return _load(entry, trust_pickle), f"robustbench:{entry}"
 
     formats = {entry.image_format for entry in entries}
-    notices = [f"Using the zoo's {' or '.join(map(str, entries))}" + (", by the data." if entries[1:] else ".")]
+    if len(entries) == 1:
+        notice = f"Using the zoo's {first}."
+    else:
+        notice = f"Using the zoo's {' or '.join(map(str, entries))}, by the data."
     return ModelSource(
         first.name,
         load,
-        normalization=NONE,  # the zoo's networks normalise inside
+        normalization=NONE,  # The zoo's networks normalise inside.
         image_format=formats.pop() if len(formats) == 1 else None,
         norm=first.threat.lower() if first.threat in ("L2", "Linf") else None,
-        notices=notices,
+        notices=[notice],
         class_names=imagenet_names() if all(entry.dataset == "imagenet" for entry in entries) else None,
     )
 
@@ -96,7 +99,7 @@ class _Absent(ModuleType):
 
 
 def import_robustbench() -> Any:
-    """The package imports two modules that are usually absent, and that its zoo does not use."""
+    """Import the package, with stand-ins for two modules that are usually absent and that its zoo does not use."""
     if importlib.util.find_spec("robustbench") is None:
         raise ModelError('The zoo needs the robustbench extra: run `pip install ".[robustbench]"` in a clone of bench.')
     unused = ("pkg_resources", "autoattack", "autoattack.state")
@@ -110,6 +113,7 @@ def import_robustbench() -> Any:
 
 
 def _matching_entries(name: str, norm: str | None, dataset: str | None) -> list[_Entry]:
+    """List the zoo's entries of that name. The data's name and the norm narrow them down where they can."""
     zoo = [
         _Entry(data.value, threat.value, listed, details.get("preprocessing"))
         for data, threats in import_robustbench().model_zoo.model_dicts.items()
@@ -131,21 +135,23 @@ def _matching_entries(name: str, norm: str | None, dataset: str | None) -> list[
 
 @contextlib.contextmanager
 def _unpickling(trusted: bool) -> Iterator[None]:
-    """The package calls torch.load with its defaults, which this variable decides."""
+    """Decide whether torch.load may unpickle. The package passes it no option, so an environment variable must."""
     name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-    before, os.environ[name] = os.environ.get(name), str(int(trusted))
+    before = os.environ.get(name)
+    os.environ[name] = "1" if trusted else "0"
     try:
         yield
     finally:
         del os.environ[name]
-        os.environ.update({} if before is None else {name: before})
+        if before is not None:
+            os.environ[name] = before
 
 
 def _load(entry: _Entry, trust_pickle: bool) -> nn.Module:
     path = cache_folder() / f"{entry}.pt"
-    for cached in path.parent.glob(f"{path.name}*"):  # an ensemble has one file for each member
+    for cached in path.parent.glob(f"{path.name}*"):  # An ensemble has one file for each member.
         check_is_checkpoint(cached)
-    reconnect_hub()  # some entries are pretrained timm models
+    reconnect_hub()  # Some entries are pretrained timm models.
     try:
         with _unpickling(trust_pickle), plain_data_allowed(), contextlib.redirect_stdout(io.StringIO()):
             network: nn.Module = import_robustbench().load_model(

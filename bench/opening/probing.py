@@ -14,7 +14,7 @@ from bench.attacks.modes import no_reentrant_checkpoints
 from bench.errors import ModelError, out_of_memory
 from bench.hardware.devices import own_random_state
 from bench.models.normalization import NONE, Calling, Normalized
-from bench.models.outputs import LOGIT_NAMES, as_rows, failure, has_masked_classes, own_cause, tensors_in
+from bench.models.outputs import LOGIT_NAMES, as_rows, failure, has_masked_classes, network_cause, tensors_in
 from bench.wording import dimensions
 
 _COMMON_SHAPES = [(3, 32, 32), (1, 28, 28), (3, 64, 64), (3, 96, 96), (3, 224, 224), (1, 8, 8), (784,), (3072,)]
@@ -53,7 +53,7 @@ def probe(network: nn.Module, name: str, x: Tensor, classes: int, *, hint: bool 
             raise failure(error, name, x) from error
         advice = _hint(network, x) if hint else ""
         raise ModelError(
-            f"The model {name} cannot take this data's inputs of {size} ({own_cause(error)}).{advice}"
+            f"The model {name} cannot take this data's inputs of {size} ({network_cause(error)}).{advice}"
         ) from error
     if not (found := _rows_in(output, x)):
         gave = f"shape {tuple(output.shape)} of {output.dtype}" if isinstance(output, Tensor) else _described(output)

@@ -33,12 +33,12 @@ _FINE_TUNE: Settings = {
     "epochs": 10,
     "batch_size": 32,
 }
-# A preset's value of the second kind goes with its value of the first, and is dropped with it.
-_TIED = {"optimizer": ("lr", "momentum", "weight_decay"), "val_size": ("val_share",)}
+# A preset's rate, say, suits only the preset's optimiser. If the user changes a key here, its dependants are dropped.
+_DEPENDANTS = {"optimizer": ("lr", "momentum", "weight_decay"), "val_size": ("val_share",)}
 
 
 def preset_settings(name: str, given: Mapping[str, Any]) -> Settings:
-    """What the preset adds to the settings that are `given`."""
+    """Give the settings that the preset adds to those that are `given`."""
     presets: dict[str, Settings] = {"none": {}, "rapid": _RAPID, "fine-tune": _FINE_TUNE, **paper_presets()}
     name = name.strip().lower().replace("_", "-").replace("finetune", "fine-tune")
     if name not in presets:
@@ -47,14 +47,14 @@ def preset_settings(name: str, given: Mapping[str, Any]) -> Settings:
     if name == "rapid":
         chosen |= _RAPID_ON_A_GPU if _on_a_gpu(given.get("device")) else _RAPID_ON_A_CPU
         if chosen["arch"] == "rapid-cnn" and str(given.get("epochs")).strip() == "1":
-            chosen["arch"] = "rapid-cnn-12"  # whoever asks for one epoch wants it soon
+            chosen["arch"] = "rapid-cnn-12"  # Whoever asks for one epoch wants it soon.
         if "init" in given:
             del chosen["arch"]
     if name == "fine-tune" and dataset_name(str(given.get("data"))) in ("digits", "mnist", "svhn"):
-        chosen["augment"] = "resized-crop"  # a mirrored digit is none
-    for leader, followers in _TIED.items():
-        if leader in given and leader in chosen and str(given[leader]).strip().lower() != str(chosen[leader]):
-            chosen = {key: value for key, value in chosen.items() if key not in followers}
+        chosen["augment"] = "resized-crop"  # A mirrored digit is no digit.
+    for setting, dependants in _DEPENDANTS.items():
+        if setting in given and setting in chosen and str(given[setting]).strip().lower() != str(chosen[setting]):
+            chosen = {key: value for key, value in chosen.items() if key not in dependants}
     return {key: value for key, value in chosen.items() if key not in given}
 
 
@@ -102,23 +102,23 @@ _SEES_LABELS = {
 
 
 def paper_presets() -> dict[str, Settings]:
+    """Give the published runs of Friendly Training, by names such as ft/cnn-a/convex."""
     presets = {}
     for method, table in _TABLES.items():
         for row in csv.DictReader((files(__package__) / "presets" / table).read_text().splitlines()):
             data, arch = row.pop("dataset"), row["arch"]
-            # No published run holds out more than that share, which is there for a smaller copy of the data.
             settings: Settings = {
                 "method": method,
                 "data": data,
                 "eps": 0,
                 "seed": 2,
                 "val_size": 2000,
-                "val_share": 0.4,
+                "val_share": 0.4,  # No published run reaches this limit, which is for a smaller copy of the data.
             }
             settings |= {_SETTING_OF_COLUMN[column]: value for column, value in row.items() if value}
             settings |= (_RESNET[method] if arch == "resnet18" else _SMALL_NETWORK) | _BY_DATA.get(data, {})
             if method == "nft":
-                settings["nft_eta"] = 2 * float(settings["nft_eta"])  # the authors' code adds that term twice
+                settings["nft_eta"] = 2 * float(settings["nft_eta"])  # The authors' code adds that term twice.
                 settings |= {"nft_weight_decay": 1e-4, "nft_labels": data in _SEES_LABELS.get(arch, ())}
             presets[f"{method}/{arch}/{data}"] = settings
     return presets

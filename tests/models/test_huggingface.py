@@ -18,6 +18,8 @@ from bench.models.sources import open_model
 
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 IMAGE = (3, 32, 32)
 NAMES = {0: "eel", 1: "cat, kitty", 2: "dog"}
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}

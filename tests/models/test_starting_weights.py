@@ -46,7 +46,7 @@ class Checkpointed(nn.Sequential):
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, no_plots):
     monkeypatch.chdir(tmp_path)
     Path("net.py").write_text(CODE)
     Path("seeds_on_import.py").write_text(CODE + "torch.manual_seed(42)")
