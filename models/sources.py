@@ -59,8 +59,8 @@ def open_model(
     if name and hub.lower() == "torchvision":
         raise ModelError(f"{source} is an architecture. Give a file of its weights, and --arch {source}.")
     path = Path(source).expanduser()
-    is_code = bool(name) and not path.exists() and plugin_in(source) is not None
-    if not (is_hub_model(source) or is_code):
+    brings_its_network = is_hub_model(source) or (name and not path.exists() and plugin_in(source))
+    if not brings_its_network:
         if not (arch or key) and is_hf_folder(path):
             return open_hf_model(str(path))
         return _open_file(path, arch, key, trust_pickle, trust_code)
