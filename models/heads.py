@@ -31,7 +31,8 @@ def head_parameters(network: nn.Module, x: Tensor) -> set[Tensor]:
         inputs = x.clone()
         with _LastWeights(network, inputs, widths[place]) as last_weights:
             logits = tensors_in(network(inputs))[place]
-    if not (head := last_weights.met_by(logits)):
+    head: set[Tensor] = last_weights.met_by(logits)
+    if not head:
         raise ModelError("Cannot find the network's last layer: its logits depend on none of its parameters.")
     return head
 

@@ -29,6 +29,7 @@ class ModelSource:
     notices: list[str] = field(default_factory=list)  # Building may add more.
     code_sha256: str | None = None  # of the user's code, or of the program, that defines the network
     class_names: list[str] | None = None  # by label
+    arch_was_named: bool = False  # The user gave --arch for a checkpoint that names its network itself.
     trained: bool = True
     pretrained: bool = False  # by timm or on Hugging Face's hub
     has_head: bool = True  # A backbone alone can be fine-tuned, but not evaluated.

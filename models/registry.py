@@ -15,7 +15,7 @@ from bench.models.huggingface import fresh_hf_network
 from bench.models.libraries import fresh_timm_network, fresh_torchvision_network
 from bench.models.resnets import PreActResNet18, ResNet, WideResNet
 from bench.models.seeding import build_from_our_seed
-from bench.plugins.user_code import load_callable, project_of
+from bench.plugins.user_code import bind_to_project, load_callable, project_of
 from bench.wording import cause, did_you_mean, dimensions
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
@@ -56,6 +56,7 @@ def build_user_network(spec: str, classes: int | None) -> nn.Module:
     """Call the user's FILE.py:callable. Without a class count, it gets no arguments."""
     factory = load_callable(spec)
     if isinstance(factory, nn.Module):
+        bind_to_project(factory, spec)
         return factory
     try:
         with project_of(spec).importing():
@@ -64,6 +65,7 @@ def build_user_network(spec: str, classes: int | None) -> nn.Module:
         raise ModelError(f"Calling {spec} failed ({cause(error)}).") from error
     if not isinstance(network, nn.Module):
         raise ModelError(f"{spec} returned a {type(network).__name__}, not a torch.nn.Module.")
+    bind_to_project(network, spec)
     return network
 
 

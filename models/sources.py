@@ -34,8 +34,7 @@ from bench.models.state_dicts import (
 from bench.models.weight_files import find_weights, program_kind, read_file
 from bench.models.zoo import open_zoo_model
 from bench.plugins.consent import consented_code
-from bench.plugins.hashing import plugin_digest
-from bench.plugins.naming import plugin_from, plugin_in
+from bench.plugins.naming import plugin_in
 from bench.plugins.user_code import classes_digest, code_digest
 from bench.records.run import Card
 from bench.wording import dimensions, listing
@@ -129,8 +128,6 @@ def _open_ours(path: Path, weights: Weights, card: Card, arch: str | None, trust
         chosen = consented_code(plugin, trained, path, trust_code)
         notices.append(f"{path.name} names its own code: running {chosen} (--arch overrides it).")
     code = code_digest(chosen) if is_user_code(chosen) else None
-    if code and trained not in (None, code, plugin_digest(plugin_from(chosen))):
-        notices.append(f"Warning: the code of {chosen} is not what {path.name} was trained with.")
 
     def load(shape: tuple[int, ...], classes: int, images: Images | None) -> tuple[nn.Module, str]:
         if math.prod(shape) != math.prod(card.shape):
@@ -139,7 +136,16 @@ def _open_ours(path: Path, weights: Weights, card: Card, arch: str | None, trust
         return _filled(chosen, card.shape, card.classes, unpacked_state(weights), path, notices), chosen
 
     normalization = Normalization(card.normalization.mean, card.normalization.std)
-    return ModelSource(path.stem, load, card, normalization, trained_format(card), notices=notices, code_sha256=code)
+    return ModelSource(
+        path.stem,
+        load,
+        card,
+        normalization,
+        trained_format(card),
+        notices=notices,
+        code_sha256=code,
+        arch_was_named=bool(arch),
+    )
 
 
 def _open_weights(path: Path, stored: Weights, arch: str | None, notices: list[str]) -> ModelSource:

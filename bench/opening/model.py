@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from bench.behaviour.networks import check_network
 from bench.data.layouts import named_layout
 from bench.data.split import ArraySplit, Dataset, Split
 from bench.errors import ModelError, UsageError
@@ -104,7 +105,9 @@ def open_on_data(
     split = _examples(dataset, training)
     network, arch = _built(source, dataset, split, layout if training else None)
     frozen = _frozen_normalisation_layers(network)
-    for notice in [*source.notices, *_size_notices(source, split, training)]:
+    doubts = check_network(network, arch, source, device)
+    warnings = [f"Warning: {doubt}" for doubt in doubts.values()]
+    for notice in [*source.notices, *warnings, *_size_notices(source, split, training)]:
         progress.note(notice)
 
     def fit_of(network: nn.Module, card: Card | None) -> Fit:
@@ -146,7 +149,7 @@ def open_on_data(
     opened = Opened(fit, arch, dataset, normalization, source.class_names, has_new_head)
     if training:
         return replace(opened, frozen_layers=[layer for name, layer in network.named_modules() if name in frozen])
-    opened = replace(opened, flags=doubts_on_opening(fit, split, rows))
+    opened = replace(opened, flags=doubts | doubts_on_opening(fit, split, rows))
     # A checkpoint of ours has learnt its labels as they are, and made-up data has none to go by.
     if fit.probed.outputs == IMAGENET_CLASSES + 1 and not source.card and dataset.name != _MADE_UP:
         return _with_background_settled(opened, split, rows, progress)
