@@ -1,10 +1,10 @@
 """Data sets in files of numbers: NumPy's `.npz` archives, and `.amat` text with one example a line."""
 
 import math
+import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,52 +12,33 @@ import numpy as np
 from numpy.lib import format as npy
 
 from bench.data.arrays import checked_split, dataset_from_splits, require_memory
-from bench.data.headers import (
-    PART_IN_NAME,
-    Keys,
-    amat_files,
-    array_header,
-    array_names,
-    array_pairs,
-    part_for_testing,
-    part_in_name,
-)
+from bench.data.file_names import amat_files
+from bench.data.headers import array_header, array_names, array_pairs
 from bench.data.split import ArraySplit, Dataset
+from bench.data.split_names import SPLIT_WORDS, SplitRequest, usual_spelling
 from bench.errors import UsageError
 
-_AMAT_SHAPE = (1, 28, 28)  # of every public set, some of which are too noisy to recognise as images
+_AMAT_SHAPE = (1, 28, 28)  # Every public set has it, and some are too noisy to be recognised as images.
+# The public sets call their training files NAME_train_valid.amat.
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:[\W_]*valid)?(?![a-z])", re.IGNORECASE)
 
 
-def read_npz(path: Path) -> Dataset:
-    """Arrays that name no part, such as `x` and `y`, are test data."""
-
-    def choose(parts: Mapping[str, Keys]) -> dict[str, Keys | None]:
-        return {"train": parts.get("train"), "test": part_for_testing(parts) or parts.get("")}
-
-    return _read(path, choose)
-
-
-def read_training_npz(path: Path) -> Dataset:
-    """Training data only, which the arrays that name no part then are."""
-
-    def choose(parts: Mapping[str, Keys]) -> dict[str, Keys | None]:
-        if parts and parts.keys() <= {"test", "val"}:
-            raise UsageError(f"{path} has only test data. Training needs arrays x_train and y_train, or x and y.")
-        return {"train": parts.get("train") or parts.get("")}
-
-    return _read(path, choose)
-
-
-def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys | None]]) -> Dataset:
+def read_npz(path: Path, request: SplitRequest, unnamed: str = "test") -> Dataset:
+    """Read an archive. Arrays that name no split, such as `x` and `y`, are the split `unnamed` if it has no other."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = array_names(archive)
-            chosen = {part: keys for part, keys in choose(array_pairs(names, path)).items() if keys}
-            if not chosen:
+            pairs = array_pairs(names, path)
+            if not pairs:
                 raise UsageError(
                     f"{path} holds {', '.join(names) or 'no arrays'}. "
                     "Expected x_train and y_train, x_test and y_test, or x and y."
                 )
+            plain = pairs.pop("", None)
+            others = pairs.keys() - {"train"} if unnamed == "test" else pairs.keys() & {"train"}
+            if plain and not others:
+                pairs[unnamed] = plain
+            chosen, notices = request.choose(pairs, path)
             used = [name for keys in chosen.values() for name in keys.values()]
             require_memory(sum(_stored_bytes(archive, name, path) for name in used), path)
             notes = [name for name in names if name.casefold() == "note"]
@@ -71,8 +52,9 @@ def _read(path: Path, choose: Callable[[Mapping[str, Keys]], Mapping[str, Keys |
         part: checked_split(arrays[keys["x"]], arrays[keys["y"]], f"{keys['x']} in {path}", f"{keys['y']} in {path}")
         for part, keys in chosen.items()
     }
-    *_, last = chosen.values()
-    return dataset_from_splits(path.stem, splits, path, arrays[last["x"]].shape, note)
+    array_shape = arrays[(chosen.get("test") or chosen["train"])["x"]].shape
+    dataset = dataset_from_splits(path.stem, splits, path, array_shape, note)
+    return replace(dataset, notices=(*dataset.notices, *notices))
 
 
 def _stored_bytes(archive: zipfile.ZipFile, name: str, path: Path) -> int:
@@ -85,35 +67,45 @@ def _stored_bytes(archive: zipfile.ZipFile, name: str, path: Path) -> int:
     return math.prod(shape) * int(dtype.itemsize)
 
 
-def read_amat(path: Path) -> Dataset:
-    """A folder that holds one pair of files, or either file of a pair. A file that names no part is test data."""
+def read_amat(path: Path, request: SplitRequest) -> Dataset:
+    """Read a folder that holds one data set's files, or any one of those files. One that names no split is a test."""
     files = amat_files(path if path.is_dir() else path.parent)
     if not path.is_dir():
-        files = [path, *(file for file in files if _pair_name(file).casefold() == _pair_name(path).casefold())]
-    if len({_pair_name(file).casefold() for file in files}) > 1:
-        names = ", ".join(sorted({_pair_name(file) for file in files}))
+        files = [*(file for file in files if _set_name(file).casefold() == _set_name(path).casefold()), path]
+        if _split_name(path) != "train":
+            request = replace(request, test_name=request.test_name or _split_name(path))
+    if len({_set_name(file).casefold() for file in files}) > 1:
+        names = ", ".join(sorted({_set_name(file) for file in files}))
         raise UsageError(f"{path} holds several .amat data sets ({names}). Give one of their files as --data.")
-    parts = {part_in_name(file.stem) or "test": file for file in reversed(files)}  # the file that was asked for wins
-    chosen = {part: file for part, file in (("train", parts.get("train")), ("test", part_for_testing(parts))) if file}
+    # Of two files for one split, the later wins, which is the one that was asked for.
+    chosen, notices = request.choose({_split_name(file): file for file in files}, path)
     require_memory(sum(file.stat().st_size for file in chosen.values()), path)
     splits = {part: _read_text(file) for part, file in chosen.items()}
     array_shape = next(iter(splits.values())).examples.shape
-    if all(split.shape == (784,) for split in splits.values()):
-        splits = {part: ArraySplit(s.examples.reshape(-1, *_AMAT_SHAPE), s.labels) for part, s in splits.items()}
+    if all(split.shape == (math.prod(_AMAT_SHAPE),) for split in splits.values()):
+        for part, split in splits.items():
+            splits[part] = ArraySplit(split.examples.reshape(-1, *_AMAT_SHAPE), split.labels)
     first = next(iter(chosen.values()))
-    dataset = dataset_from_splits(_pair_name(first) or first.resolve().parent.name, splits, path, array_shape)
-    return replace(dataset, augmentation="none")
+    dataset = dataset_from_splits(_set_name(first) or first.resolve().parent.name, splits, path, array_shape)
+    return replace(dataset, augmentation="none", notices=(*dataset.notices, *notices))
 
 
-def _pair_name(file: Path) -> str:
-    """The file's name without its last word for a part: what both files of a pair share."""
-    words = list(PART_IN_NAME.finditer(file.stem))
-    return (file.stem[: words[-1].start()] + file.stem[words[-1].end() :]).strip("_-. ") if words else file.stem
+def _split_name(file: Path) -> str:
+    words = _SPLIT_IN_NAME.findall(file.stem)
+    return usual_spelling(words[-1]) if words else "test"
+
+
+def _set_name(file: Path) -> str:
+    """Return the file's name without its last word for a split, which is what the files of one data set share."""
+    words = list(_SPLIT_IN_NAME.finditer(file.stem))
+    if not words:
+        return file.stem
+    return (file.stem[: words[-1].start()] + file.stem[words[-1].end() :]).strip("_-. ")
 
 
 def _read_text(file: Path) -> ArraySplit:
     try:
-        with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
+        with warnings.catch_warnings(action="ignore"):  # An empty file is reported below.
             table = np.loadtxt(file, dtype=np.float32, encoding="utf-8-sig", ndmin=2)
     except (OSError, ValueError) as error:
         cause = str(error).partition("; use `usecols`")[0].rstrip(".")

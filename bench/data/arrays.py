@@ -68,12 +68,16 @@ def stored_layout(array_shape: Sequence[int], shape: tuple[int, ...]) -> dict[st
 
 
 def checked_split(x: Array, y: Array, x_name: str, y_name: str) -> ArraySplit:
-    """Channels first and labels as class numbers; floats keep their precision. The names are for messages."""
-    examples = _channels_first(_pixels(as_tensor(x, x_name), x_name), x_name)
-    labels = class_numbers(as_tensor(y, y_name), y_name)
+    """Check examples and their labels together. The names say in messages where the arrays came from."""
+    examples, labels = checked_examples(x, x_name), checked_labels(y, y_name)
     if len(examples) != len(labels):
         raise UsageError(f"{x_name} holds {len(examples):,} examples but {y_name} holds {len(labels):,} labels.")
     return ArraySplit(examples, labels)
+
+
+def checked_examples(x: Array, name: str) -> Tensor:
+    """Return the examples with channels first, as uint8 or as floats in [0, 1] that keep their precision."""
+    return _channels_first(_pixels(as_tensor(x, name), name), name)
 
 
 def require_memory(stored_bytes: int, source: Path | str) -> None:
@@ -134,7 +138,9 @@ def _channels_first(x: Tensor, name: str) -> Tensor:
     return x.permute(0, 3, 1, 2) if channels_last else x
 
 
-def class_numbers(y: Tensor, name: str) -> Tensor:
+def checked_labels(labels: Array, name: str) -> Tensor:
+    """Return one class number for each example. The labels may be one-hot."""
+    y = as_tensor(labels, name)
     if y.ndim == 2 and y.shape[1] > 1:
         if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
             raise UsageError(f"{name} has shape {tuple(y.shape)} but is not one-hot. Give one class per example.")
@@ -143,11 +149,11 @@ def class_numbers(y: Tensor, name: str) -> Tensor:
         raise UsageError(f"{name} has shape {tuple(y.shape)}. Labels are (N,), (N, 1) or one-hot.")
     y = y.reshape(-1)
     refuse_stray_label(y[y.isfinite()].tolist(), name)
-    labels = y.long()
-    wrong = (labels != y) | (labels < 0)
+    numbers = y.long()
+    wrong = (numbers != y) | (numbers < 0)
     if wrong.any():
         raise UsageError(f"{name} holds the label {y[wrong][0].item():g}. Labels are whole numbers from 0.")
-    return labels
+    return numbers
 
 
 def restore_images(arrays: list[Tensor]) -> list[Tensor]:

@@ -2,26 +2,38 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from bench.data.images import ImageSplit
+from bench.data.images import ImageSplit, pixels_of
 from bench.data.split import Split
 
-_NARROW = 0.26  # just above a quarter, which 14 bits in 16 fill
-_HASH_BYTES, _HASHES_KEPT = 6, 2048
-_USUAL_DUPLICATES = 0.0025  # public sets repeat a few images across their splits
-_MOST_FILES, _MOST_BYTES = 5000, 30_000_000  # what decodes in a few seconds
+Record = Mapping[str, Any]
+
+_NARROW = 0.26  # This is just above a quarter, which is what 14 bits fill of 16.
+_IMAGES_TO_FIND_THE_RANGE = 500
+_HASH_BYTES = 6
+_HASHES_KEPT = 2048
+_USUAL_DUPLICATES = 0.0025  # Public sets repeat a few images across their splits.
+# So many image files decode in a few seconds.
+_MOST_FILES = 20_000
+_MOST_BYTES = 100_000_000
+_LEAST_LEVELS = 16
 
 
 def narrow_range(split: Split) -> str | None:
-    """A sentence, if the values fill only the bottom of [0, 1]. Small floats in a vector are usual, as in TF-IDF."""
+    """Return a warning if the values fill only the bottom of [0, 1]."""
     peak = 0.0
-    for chunk in (split.spread(500) if isinstance(split, ImageSplit) else split).chunks():
+    for chunk in (split.spread(_IMAGES_TO_FIND_THE_RANGE) if split.streamed else split).chunks():
+        if chunk.ndim == 2 and chunk.is_floating_point():
+            return None  # Small floats are usual in a vector, as in TF-IDF.
         peak = max(peak, float(chunk.max()) / (255 if chunk.dtype == torch.uint8 else 1))
-        if peak > _NARROW or (chunk.ndim == 2 and chunk.dtype != torch.uint8):
+        if peak > _NARROW:
             return None
     return (
         f"The data fills only the bottom of its range: its largest value is {peak:.3g} ({255 * peak:.3g}/255) "
@@ -30,73 +42,127 @@ def narrow_range(split: Split) -> str | None:
 
 
 def training_record(trained: Sequence[Split], test: Split | None) -> dict[str, Any]:
-    """What a run keeps of its training examples: their smallest hashes, which are a random sample of them.
+    """Describe a run's training examples, so that `seen_in_training` can find them in any later test set.
 
-    Of many or large files, which are not decoded, it keeps the hashes of a sample's bytes.
+    - `smallest_hashes` are hashes of pixels, and so a random sample of the `examples`.
+    - `in_test` counts the copies in the run's own test set, which `test_sha256` identifies.
+    - `file_hashes` is a sample of the `files` that were too many to decode, hashed as bytes.
     """
     large = [split for split in trained if isinstance(split, ImageSplit) and not quick_to_read(split)]
-    hashes = {one for split in trained if split not in large for one in _hashes(split)}
-    record: dict[str, Any] = {"examples": len(hashes), "smallest_hashes": _packed(sorted(hashes)[:_HASHES_KEPT])}
-    if hashes and test and quick_to_read(test):
-        tested = _hashes(test)
-        record |= {"test_sha256": _digest(tested), "in_test": sum(one in hashes for one in tested)}
+    hashes = {one for split in trained if split not in large for one in _original_hashes(split)}
+    examples = len(hashes) + sum(map(len, large))
+    for split in large:
+        hashes.update(_original_hashes(split.sample(_MOST_FILES, _MOST_BYTES)))
+    record: dict[str, Any] = {"examples": examples, "smallest_hashes": _packed(sorted(hashes)[:_HASHES_KEPT])}
     if large:
-        sampled = (one[:_HASH_BYTES] for split in large for one in split.sample().file_hashes())
-        record |= {"files": sum(map(len, large)), "file_hashes": _packed(sampled)}
+        samples = [split.spread(_HASHES_KEPT) for split in large]
+        file_hashes = (one[:_HASH_BYTES] for sample in samples for one in sample.for_each(sample.file_hash))
+        record |= {"files": sum(map(len, large)), "file_hashes": _packed(file_hashes)}
+    if test and quick_to_read(test):
+        tested = _test_hashes(test)
+        record |= {"test_sha256": _digest(tested), "in_test": _count_among(tested, hashes)}
     return record
 
 
-def seen_in_training(record: Mapping[str, Any], test: Split) -> str | None:
-    """A sentence, if the test examples include training examples."""
-    if "files" in record and isinstance(test, ImageSplit):
-        kept = set(_unpacked(record["file_hashes"]))
-        seen = sum(one[:_HASH_BYTES] in kept for one in test.file_hashes())
-        if seen > max(1, _USUAL_DUPLICATES * len(test) * len(kept) / record["files"]):
-            return _sentence(f"At least {seen:,} of the {len(test):,}")
-    if not record["examples"]:
-        return None
-    tested = _hashes(test)
-    if record.get("test_sha256") == _digest(tested):
-        checked, seen = len(tested), record["in_test"]
-    else:
-        kept_in_order = _unpacked(record["smallest_hashes"])
-        kept = set(kept_in_order)
-        knowable = tested if len(kept) == record["examples"] else [one for one in tested if one <= kept_in_order[-1]]
-        checked, seen = len(knowable), sum(map(kept.__contains__, knowable))
-    if seen <= _USUAL_DUPLICATES * checked or (seen == 1 and checked < len(tested)):
-        return None
-    among = "the" if checked == len(tested) else "a sample of"
-    return _sentence(f"{seen:,} of {among} {checked:,}")
+def seen_in_training(record: Record, test: Split, earlier: Sequence[Record] = ()) -> str | None:
+    """Return a warning if the test examples include more training examples than public data sets repeat.
+
+    `earlier` holds the records of the runs whose weights this one started from.
+    """
+    tested = _test_hashes(test)
+    for training in (record, *earlier):
+        if copies := _copies(training, tested):
+            return (
+                f"{copies} of the {len(test):,} test examples were among this model's training data, which inflates "
+                "its accuracy. Test on examples that training did not see."
+            )
+    return None
 
 
 def quick_to_read(split: Split) -> bool:
     return not isinstance(split, ImageSplit) or (len(split) <= _MOST_FILES and sum(split.file_sizes()) <= _MOST_BYTES)
 
 
-def _sentence(count: str) -> str:
-    return (
-        f"{count} test examples were among this model's training data, which inflates its accuracy. "
-        "Test on examples that training did not see."
-    )
+class _Hashes(NamedTuple):
+    """The hashes under which training may have met one test example."""
+
+    as_read: bytes  # after any resizing, with the channels that the model gets
+    original: bytes
+    file: bytes | None = None
+
+
+def _copies(training: Record, tested: Sequence[_Hashes]) -> str | None:
+    """Say how many test examples one training met, such as "20" or "At least 3", if that is more than usual."""
+    usual = _USUAL_DUPLICATES * len(tested)
+    is_complete = "files" not in training  # Otherwise only a sample of the training images was decoded.
+    if training.get("test_sha256") == _digest(tested):
+        if training["in_test"] > usual:
+            return f"{training['in_test']:,}" if is_complete else f"At least {training['in_test']:,}"
+        if is_complete:
+            return None
+    for sample, whole in (("smallest_hashes", "examples"), ("file_hashes", "files")):
+        kept = _unpacked(training.get(sample, ""))
+        found = _count_among(tested, kept)
+        if found and len(kept) >= training[whole] and found > usual:
+            return f"{found:,}"
+        # One copy in a sample could be one of the usual few.
+        if found > 1 and found * training[whole] / len(kept) > usual:
+            return f"At least {found:,}"
+    return None
+
+
+def _count_among(tested: Iterable[_Hashes], hashes: set[bytes]) -> int:
+    return sum(not hashes.isdisjoint(example) for example in tested)
+
+
+def _original_hashes(split: Split) -> list[bytes]:
+    """Hash each example before any resizing, so that its hash is the same in any file format and for any model."""
+    if isinstance(split, ImageSplit):
+        return split.for_each(lambda index: _original_hash(pixels_of(split.image(index)).numpy()))
+    return [_original_hash(example) for example in _arrays(split)]
+
+
+def _test_hashes(split: Split) -> list[_Hashes]:
+    if isinstance(split, ImageSplit):
+        return split.for_each(partial(_hashes_of_file, split))
+    return [_Hashes(_hash(example), _original_hash(example)) for example in _arrays(split)]
+
+
+def _arrays(split: Split) -> Iterator[NDArray[Any]]:
+    for chunk in split.chunks():
+        yield from chunk.contiguous().numpy()
+
+
+def _hashes_of_file(split: ImageSplit, index: int) -> _Hashes:
+    image = split.image(index)
+    as_read, original = split.fitted(image).numpy(), pixels_of(image).numpy()
+    return _Hashes(_hash(as_read), _original_hash(original), split.file_hash(index)[:_HASH_BYTES])
+
+
+def _original_hash(example: NDArray[Any]) -> bytes:
+    """A grey image has the same hash with one channel and with three."""
+    is_grey = example.ndim == 3 and len(example) == 3 and (example == example[0]).all()
+    return _hash(example[0] if is_grey else example)
+
+
+def _hash(example: NDArray[Any]) -> bytes:
+    """An image has the same hash as bytes and as floats."""
+    if example.ndim > 1 and example.dtype != np.uint8:
+        levels = example * 255
+        # At 8 bits, all scans that fill only a narrow window would look alike.
+        needs_16_bits = np.ptp(levels) < _LEAST_LEVELS and not np.allclose(levels, levels.round(), rtol=0, atol=1e-4)
+        example = (example * 65535).round().astype(np.uint16) if needs_16_bits else levels.round().astype(np.uint8)
+    return hashlib.sha256(example.tobytes()).digest()[:_HASH_BYTES]
+
+
+def _digest(tested: Iterable[_Hashes]) -> str:
+    return hashlib.sha256(b"".join(sorted(example.as_read for example in tested))).hexdigest()
 
 
 def _packed(hashes: Iterable[bytes]) -> str:
     return base64.b64encode(b"".join(hashes)).decode()
 
 
-def _unpacked(text: str) -> list[bytes]:
+def _unpacked(text: str) -> set[bytes]:
     packed = base64.b64decode(text)
-    return [packed[start : start + _HASH_BYTES] for start in range(0, len(packed), _HASH_BYTES)]
-
-
-def _hashes(split: Split) -> list[bytes]:
-    """An image has the same hash as bytes and as floats."""
-    hashes = []
-    for chunk in split.chunks():
-        values = chunk.mul(255).round().byte() if chunk.ndim > 2 and chunk.dtype != torch.uint8 else chunk
-        hashes += [hashlib.sha256(row.data).digest()[:_HASH_BYTES] for row in values.contiguous().flatten(1).numpy()]
-    return hashes
-
-
-def _digest(hashes: list[bytes]) -> str:
-    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
+    return {packed[start : start + _HASH_BYTES] for start in range(0, len(packed), _HASH_BYTES)}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from bench.data.arrays import as_tensor, class_numbers, require_memory, split_from_arrays, stored_layout
+from bench.data.arrays import as_tensor, checked_labels, require_memory, split_from_arrays, stored_layout
 from bench.data.split import Dataset, representative_order
 from bench.errors import UsageError
 from bench.files import replacing
@@ -78,7 +78,7 @@ def gathered(source: Any, count: int | None = None) -> tuple[Tensor, Tensor]:
         inputs.append(x)
         targets.append(y)
         if (read := read + len(x)) >= (most or read + 1):
-            _refuse_sorted_stream(class_numbers(torch.cat(targets), "The data's label"), source)
+            _refuse_sorted_stream(checked_labels(torch.cat(targets), "The data's label"), source)
             break
     if not inputs:
         raise UsageError(f"The {type(source).__name__} is empty.")
@@ -113,7 +113,7 @@ def _labels(source: Any, dataset: Any, order: list[Any]) -> Tensor:
     listed = getattr(dataset, "targets", None)
     if isinstance(listed, list | Tensor | np.ndarray) and np.shape(listed) == (len(dataset),):
         return torch.from_numpy(np.unique(np.asarray(listed)[rows], return_inverse=True)[1])
-    return class_numbers(torch.cat([y for _, y in _batches(source, order)]), "The data's label")
+    return checked_labels(torch.cat([y for _, y in _batches(source, order)]), "The data's label")
 
 
 def _refuse_sorted_stream(labels: Tensor, source: Any) -> None:

@@ -6,17 +6,27 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from bench.data.array_files import read_amat, read_npz, read_training_npz
+import torch
+
+from bench.data.array_files import read_amat, read_npz
 from bench.data.arrays import describe_shape
 from bench.data.classes import LabelRules, labels_by_name
-from bench.data.folders import ImageOptions, read_folder, read_labelled_folder
-from bench.data.headers import NAMES, amat_files, dataset_name, is_arrow, table_and_columns
+from bench.data.file_names import amat_files
+from bench.data.folders import read_folder
+from bench.data.headers import NAMES, dataset_name
+from bench.data.hub_files import is_hub_data
+from bench.data.image_sets import ImageOptions
+from bench.data.labelled_folders import read_labelled_folder
 from bench.data.named import read_digits, read_torchvision
 from bench.data.parquet import read_parquet
+from bench.data.settings import LabelSource
 from bench.data.split import ArraySplit, Dataset, Split
+from bench.data.split_names import SplitRequest
 from bench.errors import UsageError
 from bench.models.image_format import ImageFormat
 from bench.wording import closest
+
+_CLOSE_ENOUGH_FOR_A_FILE = 0.8
 
 
 def load_dataset(
@@ -25,11 +35,8 @@ def load_dataset(
     data_dir: Path | None = None,
     image_format: ImageFormat | None = None,
     image_size: tuple[int, int, int] | None = None,
-    crop_fraction: float = 1.0,
-    interpolation: str = "bilinear",
-    crop_mode: str = "center",
-    border: tuple[float, ...] = (0.0, 0.0, 0.0),
     labels: str | None = None,
+    test_split: str | None = None,
     first_label: int | None = None,
     target_column: str | None = None,
     class_order: str | None = None,
@@ -37,73 +44,56 @@ def load_dataset(
     channels: int | None = None,
     need_train: bool = True,
 ) -> Dataset:
-    """A data set by name, an `.npz` file, `.amat` files, Parquet files or a folder of images.
+    """Read a data set by name, or an `.npz` file, `.amat` files, Parquet files or a folder of images.
 
     The result has training data if `need_train`, and test data otherwise. Image files are resized as `image_format`
-    says, or the keywords after it. `class_names` and `channels` are those of a model's training data.
+    says, to `image_size` if that is given. `class_names` and `channels` are those of a model's training data.
     """
-    if image_size and image_format:
-        image_format = image_format.at(image_size)
-    elif image_size:
-        image_format = ImageFormat(image_size, crop_fraction, interpolation, crop_mode, border)
+    if image_size:
+        image_format = image_format.at(image_size) if image_format else ImageFormat(image_size)
     known = labels_by_name(class_names) if isinstance(class_names, Sequence) else class_names
-    table, columns = table_and_columns(labels) if labels else (None, None)
-    part = "train" if need_train else "test"
+    table = LabelSource(labels) if labels else None
     options = ImageOptions(
-        LabelRules(class_order, first_label, known), image_format, channels, columns, target_column, part
+        LabelRules(class_order, first_label, known),
+        SplitRequest("train" if need_train else "test", test_split),
+        image_format,
+        channels,
+        table.columns if table else None,
+        target_column,
     )
     if name := dataset_name(source):
         _refuse_table(source, table, options)
-        named = read_digits() if name == "digits" else read_torchvision(name, data_dir, need_train)
-        return _counted_from(first_label, named)
+        return _read_named(name, data_dir, options)
     with _reading(source) as path:
-        if is_arrow(path):
-            if table and not table.samefile(path):
-                raise UsageError(
-                    f"{path} has its own labels. Choose them with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN."
-                )
-            dataset, needs = read_parquet(path, options), f"a labelled {part} split"
-        elif path.is_dir() and table:
-            dataset, needs = read_labelled_folder(path, table, options), f"rows of {table} for {part} images"
-        else:
-            _refuse_table(source, table, options)
-            if path.is_dir() and not amat_files(path):
-                dataset, needs = read_folder(path, options), "a folder " + ("train/" if need_train else "test/ or val/")
-            elif path.is_dir() or path.suffix.lower() == ".amat":
-                dataset, needs = _counted_from(first_label, read_amat(path)), f"a file NAME_{part}.amat"
-            elif path.suffix.lower() == ".npz":
-                dataset, needs = _counted_from(first_label, read_npz(path)), f"arrays x_{part} and y_{part}"
-            else:
-                raise UsageError(
-                    f"Cannot read {path}: data is an .npz file, .amat or Parquet files, or a folder of images. "
-                    "A table of labels goes in --labels."
-                )
+        dataset, what_was_needed = _read_path(path, table, options)
     if need_train and dataset.train is None:
-        raise UsageError(f"{path} has only test data. Training needs {needs}.")
+        raise UsageError(f"{path} has only test data. Training needs {what_was_needed}.")
     if not need_train and dataset.test is None:
-        raise UsageError(f"{path} has only training data. Evaluation needs {needs}.")
+        raise UsageError(f"{path} has only training data. Evaluation needs {what_was_needed}.")
     return dataset
 
 
 def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None) -> Split:
-    """More training examples of `shape`, from an `.npz` file or from image files, which are resized to fit.
+    """Read more training examples of `shape`, from an `.npz` file or from image files, which are resized to fit.
 
     Named classes get the labels that their names have in `main`.
     """
+    request = SplitRequest("train")
     with _reading(source) as path:
-        if path.is_dir() or is_arrow(path):
+        if path.is_dir() or is_hub_data(path):
             rules = LabelRules(known=main.class_names if main else None)
-            options = ImageOptions(rules, ImageFormat(shape), undivided="train")  # type: ignore[arg-type]
-            dataset = read_parquet(path, options) if is_arrow(path) else read_folder(path, options)
+            options = ImageOptions(rules, request, ImageFormat(shape))  # type: ignore[arg-type]
+            dataset = read_parquet(path, options) if is_hub_data(path) else read_folder(path, options)
             if main and dataset.class_order == "sorted" and dataset.classes != main.classes:
                 raise UsageError(
                     f"{path} has {dataset.classes} class folders, and {main.name} has {main.classes} classes with no "
                     "names to match them by. Name the folders by their labels' numbers."
                 )
+            split = dataset.train or dataset.test
         else:
-            dataset = read_training_npz(path)
-    split = dataset.train or dataset.test
-    assert split is not None
+            split = read_npz(path, request, unnamed="train").train
+    if split is None:
+        raise UsageError(f"{path} has only test data. Training needs arrays x_train and y_train, or x and y.")
     if isinstance(split, ArraySplit) and split.shape == (math.prod(shape),):
         return ArraySplit(split.examples.reshape(-1, *shape), split.labels)
     if split.shape != tuple(shape):
@@ -114,7 +104,39 @@ def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None)
     return split
 
 
-def _refuse_table(source: str, table: Path | None, options: ImageOptions) -> None:
+def _read_named(name: str, data_dir: Path | None, options: ImageOptions) -> Dataset:
+    rules, request = options.rules, options.request
+    if request.test_name not in (None, "test"):
+        raise UsageError(f"--test-split is '{request.test_name}', but {name} has only the one test split.")
+    dataset = read_digits() if name == "digits" else read_torchvision(name, data_dir, request.needed == "train")
+    if rules.known and dataset.class_names and not rules.order:
+        dataset = _in_the_models_order(dataset, LabelRules(known=rules.known))
+    return _counted_from(rules.first, dataset)
+
+
+def _read_path(path: Path, table: LabelSource | None, options: ImageOptions) -> tuple[Dataset, str]:
+    """Return the data set, and in words what the split that is needed looks like in its format."""
+    request, part = options.request, options.request.needed
+    if is_hub_data(path):
+        if table and not table.path.samefile(path):
+            raise UsageError(f"{path} holds its labels. Choose them with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN.")
+        return read_parquet(path, options), f"a labelled {part} split"
+    if path.is_dir() and table:
+        return read_labelled_folder(path, table.path, options), f"rows of {table.file} for {part} images"
+    _refuse_table(str(path), table, options)
+    if path.is_dir() and not amat_files(path):
+        return read_folder(path, options), "a folder train/" if part == "train" else "a folder test/ or val/"
+    if path.is_dir() or path.suffix.lower() == ".amat":
+        return _counted_from(options.rules.first, read_amat(path, request)), f"a file NAME_{part}.amat"
+    if path.suffix.lower() == ".npz":
+        return _counted_from(options.rules.first, read_npz(path, request)), f"arrays x_{part} and y_{part}"
+    raise UsageError(
+        f"Cannot read {path}: data is an .npz file, .amat or Parquet files, or a folder of images. "
+        "A table of labels goes in --labels."
+    )
+
+
+def _refuse_table(source: str, table: LabelSource | None, options: ImageOptions) -> None:
     if table:
         raise UsageError(f"--labels is for a folder of images, and {source} has labels of its own.")
     if options.target_column:
@@ -123,13 +145,33 @@ def _refuse_table(source: str, table: Path | None, options: ImageOptions) -> Non
         )
 
 
-def _counted_from(first: int | None, dataset: Dataset) -> Dataset:
-    """Arrays whose labels count from `first`."""
+def _in_the_models_order(dataset: Dataset, rules: LabelRules) -> Dataset:
+    """Give a published data set's classes the labels that their names had in the model's training."""
+    names = list(dataset.class_names)
+    labelling = rules.for_list(names, dataset.name)
+    if labelling.labels == dataset.class_names:
+        return replace(dataset, notices=labelling.notices)
+    new_labels = torch.tensor([labelling.labels[name] for name in names])
     for split in filter(None, (dataset.train, dataset.test)):
-        if (lowest := int(split.labels.min())) < (first or 0):
+        split.labels = new_labels[split.labels]
+    return replace(
+        dataset,
+        classes=labelling.classes,
+        class_names=labelling.labels,
+        class_order=labelling.order,
+        notices=(f"The classes of {dataset.name} get the labels that the model has for their names.",),
+    )
+
+
+def _counted_from(first: int | None, dataset: Dataset) -> Dataset:
+    """Shift the labels of arrays that count from `first`, so that they count from 0."""
+    if not first:
+        return dataset
+    for split in filter(None, (dataset.train, dataset.test)):
+        if (lowest := int(split.labels.min())) < first:
             raise UsageError(f"--first-label is {first}, but {dataset.name} has the label {lowest}.")
-        split.labels = split.labels - (first or 0)
-    return replace(dataset, classes=dataset.classes - (first or 0))
+        split.labels = split.labels - first
+    return replace(dataset, classes=dataset.classes - first)
 
 
 @contextmanager
@@ -137,16 +179,17 @@ def _reading(source: str) -> Iterator[Path]:
     path = Path(source).expanduser()
     try:
         if not source or not path.exists():
-            raise UsageError(_not_found(source, path))
+            raise UsageError(f"There is no data set, file or folder {source!r}; {_hint(source, path)}")
         yield path
     except OSError as error:
         raise UsageError(f"Could not read {error.filename or path}: {error.strerror}.") from error
 
 
-def _not_found(source: str, path: Path) -> str:
+def _hint(source: str, path: Path) -> str:
+    is_bare_word = not path.suffix and len(path.parts) <= 1
+    if is_bare_word and (name := closest(source, NAMES)):
+        return f"did you mean {name}?"
     beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    known = () if path.suffix or len(path.parts) > 1 else NAMES
-    neighbour = closest(path.name, beside, 0.8)
-    close = closest(source, known) or (neighbour and path.parent / neighbour)
-    hint = f"did you mean {close}?" if close else f"give a path or one of {', '.join(NAMES)}."
-    return f"There is no data set, file or folder {source!r}; {hint}"
+    if neighbour := closest(path.name, beside, _CLOSE_ENOUGH_FOR_A_FILE):
+        return f"did you mean {path.parent / neighbour}?"
+    return f"give a path or one of {', '.join(NAMES)}."

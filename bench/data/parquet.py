@@ -1,18 +1,32 @@
 """Parquet files and saved Hugging Face data sets of images, through the `datasets` library."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from bench.data.folders import ImageOptions, image_dataset, label_tensor, target_labels
-from bench.data.headers import arrow_tables, image_columns, part_for_testing
+from bench.data.classes import spelled_as_in_training
+from bench.data.columns import (
+    class_names,
+    column_named,
+    is_label_title,
+    is_split_column,
+    label_column,
+    refuse_several_split_columns,
+    split_named,
+)
+from bench.data.hub_files import hub_splits, image_columns
+from bench.data.image_sets import ImageOptions, image_dataset
 from bench.data.images import ImageSplit
 from bench.data.split import Dataset
-from bench.data.tables import class_names, column_named, label_column
 from bench.errors import UsageError
+
+_SPLIT_TYPES = ("string", "large_string", "bool", "int64")
+_HIDDEN_LABELS = {-1, None}  # The hub hides a test set's labels in this way.
 
 
 class ColumnFiles:
@@ -38,56 +52,103 @@ class ColumnFiles:
         return [self._sizes[row] for row in rows]
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows of one of the library's tables."""
+
+    table: Any
+    numbers: Sequence[int]
+
+    def values(self, column: str) -> list[Any]:
+        values = self.table.data.column(column).to_pylist()
+        return [values[row] for row in self.numbers]
+
+    def class_names(self, column: str, path: Path) -> list[str]:
+        texts = ("" if value is None else str(value) for value in self.values(column))
+        found = class_names({f"{path}, row {row}": text for row, text in zip(self.numbers, texts, strict=True)})
+        if not (listed := _listed_classes(self.table, column)):
+            return found
+        if (top := max(map(int, found))) >= len(listed):
+            raise UsageError(f"{path} lists {len(listed)} classes, but holds the label {top}.")
+        return [listed[int(label)] for label in found]
+
+
 def read_parquet(path: Path, options: ImageOptions) -> Dataset:
-    parts = arrow_tables(path, options.undivided)
-    first = next(iter(parts.values()))
-    titles, images = first.column_names, image_columns(first)
+    tables = hub_splits(path)
+    first = next(iter(tables.values()))
+    image, label = _image_and_label_columns(first, path, options)
+    if list(tables) == [""]:
+        all_splits = _divided_by_column(first, label, path, options)
+    else:
+        all_splits = {name: _Rows(table, range(len(table))) for name, table in tables.items()}
+    labelled = {
+        name: rows
+        for name, rows in all_splits.items()
+        if {image, label} <= set(rows.table.column_names) and set(rows.values(label)) - _HIDDEN_LABELS
+    }
+    if not labelled:
+        raise UsageError(f"The column {label} of {path} holds no labels.")
+    parts, notices = options.request.choose(labelled, path)
+    names = {part: rows.class_names(label, path) for part, rows in parts.items()}
+    if listed := _listed_classes(next(iter(parts.values())).table, label):
+        spelled_as_in_training(set(names.get("test", ())), listed, f"The training split of {path} lists no class")
+        labelling = options.rules.for_list(listed, path)
+    else:
+        labelling = options.rules.for_column(names, path)
+    splits = {}
+    for part, rows in parts.items():
+        files = ColumnFiles(path, rows.table, image)
+        splits[part] = ImageSplit(files, torch.tensor(rows.numbers), labelling.labels_of(names[part], path))
+        if options.target_column:
+            titles = rows.table.column_names
+            targets = rows.class_names(titles[column_named(options.target_column, titles, path)], path)
+            splits[part].targets = labelling.targets_of(targets, path)
+    return image_dataset(path, splits, labelling, options, [f"The labels are the column {label} of {path}.", *notices])
+
+
+def _image_and_label_columns(table: Any, path: Path, options: ImageOptions) -> tuple[str, str]:
+    titles, images = table.column_names, image_columns(table)
+    if not images:
+        raise UsageError(f"No column of {path} ({', '.join(titles)}) holds image files. Save arrays as an .npz file.")
     if options.columns:
         image, label = (titles[column_named(name, titles, path)] for name in options.columns)
+        if image in images:
+            return image, label
     elif len(images) == 1:
         others = {column: title for column, title in enumerate(titles) if title not in images}
-        listed = {column: title for column, title in others.items() if hasattr(first.features[title], "names")}
-        image, label = images[0], titles[label_column(listed or others, images[0], path)]
-    else:
-        image = label = ""
-    if image not in images:
-        raise UsageError(
-            f"Of the columns of {path}, {', '.join(titles)}, {len(images) or 'none'} hold image files. "
-            + (f"Choose with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN." if images else "Save arrays as an .npz file.")
-        )
-    # The hub hides a test set's labels as -1.
-    parts = {part: table for part, table in parts.items() if set(table.data.column(label).to_pylist()) - {-1, None}}
-    tables = {
-        part: table for part, table in (("train", parts.get("train")), ("test", part_for_testing(parts))) if table
-    }
-    if not tables:
-        raise UsageError(f"The column {label} of {path} holds no labels.")
-    classes = {part: _classes(table, label, path) for part, table in tables.items()}
-    if names := _listed(first, label):
-        labelled = options.rules.for_list(names, path)
-    else:
-        labelled = options.rules.for_column(set().union(*classes.values()), path)
-    splits = {}
-    for part, table in tables.items():
-        labels, aimed = label_tensor([labelled.labels[name] for name in classes[part]], path), None
-        if options.target_column:
-            aims = _classes(table, titles[column_named(options.target_column, titles, path)], path)
-            aimed = torch.tensor(list(map(target_labels(aims, labelled, path).__getitem__, aims)))
-        splits[part] = ImageSplit(ColumnFiles(path, table, image), torch.arange(len(table)), labels, (), targets=aimed)
-    return image_dataset(path, splits, labelled, options, [f"The labels are the column {label} of {path}."])
+        # A column states that it holds labels by its title, or by its type.
+        stated = {
+            column: title for column, title in others.items() if is_label_title(title) or _listed_classes(table, title)
+        }
+        return images[0], titles[label_column(stated or others, images[0], path)]
+    raise UsageError(
+        f"The image files of {path} are in {' and '.join(images)}. "
+        f"Choose the columns with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN."
+    )
 
 
-def _listed(table: Any, column: str) -> list[str]:
-    """A ClassLabel's names. ImageNet has two cranes, which stay two classes."""
-    names = getattr(table.features[column], "names", [])
-    first = {name: label for label, name in reversed(list(enumerate(names)))}
-    return [name if first[name] == label else f"{name} ({label})" for label, name in enumerate(names)]
+def _divided_by_column(table: Any, label: str, path: Path, options: ImageOptions) -> dict[str, _Rows]:
+    """Divide a table that is one file by its split column, if it has one."""
+    whole = _Rows(table, range(len(table)))
+    columns = {}
+    for title, feature in table.features.items():
+        if title not in (label, options.target_column) and getattr(feature, "dtype", None) in _SPLIT_TYPES:
+            names = dict(enumerate(_listed_classes(table, title)))
+            columns[title] = ["" if value is None else str(names.get(value, value)) for value in whole.values(title)]
+    found = [title for title, cells in columns.items() if is_split_column(title, cells)]
+    if not found:
+        return {"": whole}
+    refuse_several_split_columns(found, str(path))
+    title = found[0]
+    splits = defaultdict(list)
+    for row, cell in enumerate(columns[title]):
+        splits[split_named(cell, title, f"{path}, row {row}", options.request)].append(row)
+    return {name: _Rows(table, rows) for name, rows in splits.items()}
 
 
-def _classes(table: Any, column: str, path: Path) -> list[str]:
-    values = table.data.column(column).to_pylist()
-    cells = {row: "" if value is None else str(value) for row, value in enumerate(values)}
-    names, found = _listed(table, column), class_names(cells, f"{path}, row").values()
-    if names and (top := max(map(int, found))) >= len(names):
-        raise UsageError(f"{path} lists {len(names)} classes, but holds the label {top}.")
-    return [names[int(label)] for label in found] if names else list(found)
+def _listed_classes(table: Any, column: str) -> list[str]:
+    """Return the names of a ClassLabel column. ImageNet has two cranes, which stay two classes."""
+    names: dict[str, None] = {}
+    for label, name in enumerate(getattr(table.features[column], "names", [])):
+        names[f"{name} ({label})" if name in names else name] = None
+    return list(names)

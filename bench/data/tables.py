@@ -1,218 +1,226 @@
-"""Tables of labels, as spreadsheets save them: which image each row names, and what its label is."""
+"""Tables of labels as people keep them: which image each row names, its label, and its split."""
 
-import csv
-import io
-import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from bench.data.headers import IMAGE_SUFFIXES, PART_WORDS
+from bench.data.columns import (
+    WHOLE_NUMBER,
+    column_named,
+    is_label_title,
+    is_split_column,
+    label_column,
+    may_hold_labels,
+    refuse_several_split_columns,
+    split_named,
+)
+from bench.data.file_names import IMAGE_SUFFIXES
+from bench.data.split_names import SplitRequest
+from bench.data.spreadsheets import Sheet, read_sheets
 from bench.errors import UsageError
-from bench.wording import cause, did_you_mean, listing
+from bench.wording import listing
 
-LABEL_WORDS = re.compile(r"label|class|target|categor|annot|truth|^y$|^gt$", re.IGNORECASE)
-_TRUE_WORDS = re.compile(r"true|truth|actual", re.IGNORECASE)
-_WHOLE = re.compile(r"\+?(\d+)(?:[.,]00?)?")  # 1.000 could be a thousand
-_NO_LABEL = re.compile(r"|[-+]?\d+(?:[.,' ]\d+)*(?:e[-+]?\d+)?|#.*[!?]|#?n/a|nan|null|[-–—?]", re.IGNORECASE)
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NEARLY_AS_MANY = 0.9
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of a table that names an image."""
+
+    place: str  # such as "labels.csv, line 7", for messages
+    image: int  # its index among the folder's images
+    label: str
+    target: str | None
+    split: str | None
+
+
+class _Name(NamedTuple):
+    """A file's name, without what spreadsheets and file systems change."""
+
+    path: tuple[str, ...]  # the folders, and then the stem
+    suffix: str
+
+    @classmethod
+    def of(cls, text: str) -> "_Name":
+        *folders, file = unicodedata.normalize("NFC", text).casefold().replace("\\", "/").split("/")
+        stem, dot, suffix = file.rpartition(".")
+        if dot + suffix not in IMAGE_SUFFIXES:
+            stem, suffix = file, ""
+        if number := WHOLE_NUMBER.fullmatch(stem):
+            stem = number[1].lstrip("0") or "0"
+        return cls((*(folder for folder in folders if folder != "."), stem), suffix)
+
+
+class ImageIndex:
+    """Finds the images that a cell names. A cell may leave out the suffix, and may have more or fewer folders."""
+
+    def __init__(self, images: Sequence[str]) -> None:
+        self.images = images
+        self._names = [_Name.of(image) for image in images]
+        self._by_ending: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._by_path: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._found: dict[str, list[int]] = {}
+        for index, (path, _) in enumerate(self._names):
+            self._by_path[path].append(index)
+            for start in range(len(path)):
+                self._by_ending[path[start:]].append(index)
+
+    def has_stem_of(self, cell: str) -> bool:
+        """Say whether some image has the cell's file name, in any folder and with any suffix."""
+        return _Name.of(cell).path[-1:] in self._by_ending
+
+    def named_by(self, cell: str) -> list[int]:
+        """Return the images that fit the cell best. There are several if it is ambiguous."""
+        if cell not in self._found:
+            self._found[cell] = self._search(cell)
+        return self._found[cell]
+
+    def _search(self, cell: str) -> list[int]:
+        path, suffix = _Name.of(cell)
+        with_fewer_folders = [index for start in range(1, len(path)) for index in self._by_path.get(path[start:], ())]
+        fits = {}
+        for index in self._by_ending.get(path, []) + with_fewer_folders:
+            image, name = self.images[index], self._names[index]
+            is_exact = cell in (image, image.rpartition(".")[0])
+            fits[index] = (name.suffix == suffix, is_exact, min(len(path), len(name.path)))
+        best = max(fits.values(), default=None)
+        return [index for index, fit in fits.items() if fit == best]
 
 
 class LabelTable:
-    """The rows that name one of the images. Titles, notes and empty rows around them are passed over."""
+    """The rows of one sheet that name an image. Titles, notes and empty rows around them are passed over."""
 
-    def __init__(self, path: Path, images: Sequence[str], image_column: str | None = None) -> None:
-        self.path, self._images = path, images
-        self._by_stem: dict[str, list[int]] = {}
-        for index, name in enumerate(images):
-            self._by_stem.setdefault(_parsed(name)[1], []).append(index)
-        lines = {number: row for number, row in enumerate(_read(path), 1) if any(row)}
-        width = max(map(len, lines.values()), default=0)
-        lines = {number: row + [""] * (width - len(row)) for number, row in lines.items()}
-        # Of two columns that name as many images, the one of file names beats the one of row numbers.
-        scores = [self._score([row[column] for row in lines.values()]) for column in range(width)]
-        if not scores or not max(scores)[0]:
-            raise UsageError(f"No column of {path} names the folder's images, such as {images[0]}.")
-        self.image_column = scores.index(max(scores))
-        self.titles = self._titles(list(lines.values()))
-        if image_column:
-            self.image_column = self.column(image_column)
-        elif len(tied := [column for column, score in enumerate(scores) if score == max(scores)]) > 1:
-            self._refuse_if_they_differ(tied, lines.values())
-        self.rows: dict[int, list[str]] = {}  # by line
-        self.images: dict[int, int] = {}  # each line's index among the images
-        self.strays: list[int] = []  # lines that name no image
-        for number, row in lines.items():
-            if len(found := self._named(row[self.image_column])) > 1:
-                both = " or ".join(images[index] for index in found[:2])
-                raise UsageError(f"{self._cell(number, row[self.image_column])} could be {both}. Write its folder too.")
-            if found:
-                self.rows[number], self.images[number] = row, found[0]
-            elif self.rows and row[self.image_column] not in ("", self.titles[self.image_column]):
-                self.strays.append(number)
-        if not self.rows:
-            raise UsageError(f"The column {image_column} of {path} names none of the folder's images.")
+    def __init__(
+        self, path: Path, title: str, sheet: Sheet, index: ImageIndex, columns: tuple[str, str] | None = None
+    ) -> None:
+        """`columns` are the image column and the label column, if the user has named them."""
+        self._path, self._index, self._chosen_columns = path, index, columns
+        self.sheet_title = title
+        self.name = f"{path}, sheet '{title}'" if title else str(path)
+        candidates = _image_columns(sheet, index)
+        header_line = self._header_line(sheet, candidates[0])
+        header = sheet.get(header_line) or [""] * len(next(iter(sheet.values())))
+        self._titles = [title or str(number) for number, title in enumerate(header, 1)]
+        body = {line: row for line, row in sheet.items() if line > header_line and row != header}
+        self._image_column = self._column(columns[0]) if columns else self._only_image_column(candidates, body)
+        cells = {line: row[self._image_column] for line, row in body.items()}
+        self._rows = {line: body[line] for line, cell in cells.items() if index.named_by(cell)}
+        # These lines have an image's name and something beside it, but no such image exists.
+        self.strays = [
+            f"{self.name}, line {line}"
+            for line, cell in cells.items()
+            if cell and line not in self._rows and _filled_cells(body[line]) > 1
+        ]
+        if not self._rows:
+            raise UsageError(f"The column {self._titles[self._image_column]} of {self.name} names none of the images.")
 
-    def column(self, name: str) -> int:
-        return column_named(name, self.titles, self.path)
+    @property
+    def label_title(self) -> str:
+        return self._titles[self._label_column]
 
-    def other_columns(self) -> dict[int, str]:
-        """The titles of the filled columns, other than the images' and the split's."""
-        used = {column for row in self.rows.values() for column, cell in enumerate(row) if cell}
-        return {column: self.titles[column] for column in sorted(used - {self.image_column, self.part_column()})}
+    def rows(self, request: SplitRequest, target_title: str | None = None) -> list[Row]:
+        target_column = self._column(target_title) if target_title else None
+        split_column = self._split_column(target_column)
+        rows = []
+        for line, cells in self._rows.items():
+            place, target, split = f"{self.name}, line {line}", None, None
+            if target_column is not None:
+                target = cells[target_column]
+            if split_column is not None:
+                split = split_named(cells[split_column], self._titles[split_column], place, request)
+            rows.append(Row(place, self._image(line), cells[self._label_column], target, split))
+        return rows
 
-    def label_column(self) -> int:
-        return label_column(self.other_columns(), self.titles[self.image_column], self.path)
+    def possible_labels(self, *, must_be_titled: bool) -> list[list[tuple[int, str]]]:
+        """List each image with its cell, for every column that could hold the labels."""
+        titles = self._label_candidates()
+        columns = [column for column, title in titles.items() if is_label_title(title)]
+        if not columns and not must_be_titled:
+            columns = list(titles)
+        return [[(self._image(line), row[column]) for line, row in self._rows.items()] for column in columns]
 
-    def part_column(self) -> int | None:
-        """The one that says train, test or val in every row."""
-        columns = range(len(self.titles))
-        return next((c for c in columns if all(row[c].lower() in PART_WORDS for row in self.rows.values())), None)
+    def _column(self, name: str) -> int:
+        return column_named(name, self._titles, self.name)
 
-    def labels(self, column: int) -> dict[int, str]:
-        """By image, in the table's order."""
-        names = class_names({line: row[column] for line, row in self.rows.items()}, f"{self.path}, line")
-        first_lines: dict[int, int] = {}
-        for line, name in names.items():
-            if names[first := first_lines.setdefault(self.images[line], line)] != name:
+    def _header_line(self, sheet: Sheet, image_column: int) -> int:
+        """Find the titles above the first image's row. Return 0 if there are none."""
+        above = []
+        for line, row in sheet.items():
+            # The title "image" names many files if they are all called image.png, and so is no row.
+            if len(self._index.named_by(row[image_column])) == 1:
+                break
+            if _filled_cells(row) > 1 and not _Name.of(row[image_column]).suffix:
+                above.append(line)
+        titled = [line for line in above if any(map(is_label_title, sheet[line]))]
+        unnamed = [line for line in above if not self._index.named_by(sheet[line][image_column])]
+        return max(titled or unnamed, default=0)
+
+    def _only_image_column(self, candidates: list[int], body: Sheet) -> int:
+        for row in body.values():
+            found = [self._index.named_by(row[column]) for column in candidates]
+            if any(other is not found[0] and other != found[0] for other in found):
+                titles = listing([self._titles[column] for column in candidates])
                 raise UsageError(
-                    f"{self.path} gives {self._images[self.images[line]]} two labels, on lines {first} and {line}."
+                    f"Several columns of {self.name} could name the images: {titles}. "
+                    f"Choose with --labels {self._path}:IMAGE_COLUMN,LABEL_COLUMN."
                 )
-        return {image: names[line] for image, line in first_lines.items()}
+        return candidates[0]
 
-    def _named(self, cell: str) -> list[int]:
-        """The images that a cell may mean. It may leave out the suffix, and have more or fewer folders."""
-        folders, stem, suffix = _parsed(cell)
-        found = {}
-        for index in self._by_stem.get(stem, ()):
-            own_folders, _, own_suffix = _parsed(self._images[index])
-            if all(a == b for a, b in zip(folders[::-1], own_folders[::-1], strict=False)):
-                exact = cell in (self._images[index], self._images[index].rpartition(".")[0])
-                found[index] = (own_suffix == suffix, exact, bool(folders) and min(len(folders), len(own_folders)))
-        return [index for index, fit in found.items() if fit == max(found.values())]
+    def _image(self, line: int) -> int:
+        cell = self._rows[line][self._image_column]
+        first, *others = self._index.named_by(cell)
+        if others:
+            both = f"{self._index.images[first]} or {self._index.images[others[0]]}"
+            raise UsageError(f"{self.name}, line {line}: '{cell}' could be {both}. Write its folder too.")
+        return first
 
-    def _score(self, cells: list[str]) -> tuple[int, bool]:
-        named = [parsed for parsed in map(_parsed, set(cells)) if parsed[1] in self._by_stem]
-        return len(named), any(suffix for _, _, suffix in named)
+    @cached_property
+    def _other_columns(self) -> dict[int, list[str]]:
+        """The cells of each column that is not empty and is not that of the images."""
+        columns = enumerate(map(list, zip(*self._rows.values(), strict=True)))
+        return {column: cells for column, cells in columns if any(cells) and column != self._image_column}
 
-    def _titles(self, rows: list[list[str]]) -> list[str]:
-        """Those above the first image's row; where there are none, the columns' numbers."""
-        first = next(place for place, row in enumerate(rows) if _parsed(row[self.image_column])[1] in self._by_stem)
-        above = [row for row in rows[:first] if sum(map(bool, row)) > 1 and not _parsed(row[self.image_column])[2]]
-        header = next((row for row in above[::-1] if any(map(LABEL_WORDS.search, row))), above[-1] if above else None)
-        return [(header and header[column]) or str(column + 1) for column in range(len(rows[0]))]
+    def _label_candidates(self) -> dict[int, str]:
+        titles, cells = self._titles, self._other_columns
+        return {column: titles[column] for column in cells if may_hold_labels(titles[column], cells[column])}
 
-    def _refuse_if_they_differ(self, columns: list[int], rows: Iterable[list[str]]) -> None:
-        if any(len({tuple(self._named(row[column])) for column in columns}) > 1 for row in rows):
-            raise UsageError(
-                f"Several columns of {self.path} could name the images: {listing([self.titles[c] for c in columns])}. "
-                f"Choose with --labels {self.path}:IMAGE_COLUMN,LABEL_COLUMN."
-            )
+    @cached_property
+    def _label_column(self) -> int:
+        if self._chosen_columns:
+            return self._column(self._chosen_columns[1])
+        return label_column(self._label_candidates(), self._titles[self._image_column], self._path)
 
-    def _cell(self, line: int, value: str) -> str:
-        return f"{self.path}, line {line}: '{value}'"
-
-
-def column_named(name: str, titles: Sequence[str], table: Path) -> int:
-    """By its title, or by its number from 1."""
-    plain = [title.casefold() for title in titles]
-    if plain.count(name.casefold()) == 1:
-        return plain.index(name.casefold())
-    if name.isdecimal() and 1 <= int(name) <= len(titles):
-        return int(name) - 1
-    problem = "several columns" if name.casefold() in plain else "no column"
-    raise UsageError(
-        f"{table} has {problem} '{name}'.{did_you_mean(name, set(titles) - {name})} "
-        f"Give a number from 1, or one of {listing(titles, 20)}."
-    )
+    def _split_column(self, target_column: int | None) -> int | None:
+        columns = [
+            column
+            for column, cells in self._other_columns.items()
+            if column not in (self._label_column, target_column) and is_split_column(self._titles[column], cells)
+        ]
+        refuse_several_split_columns([self._titles[column] for column in columns], self.name)
+        return columns[0] if columns else None
 
 
-def likely_columns(titles: Mapping[int, str]) -> list[int]:
-    """Those whose titles speak of labels. TrueLabel beats TargetClass and PredictedLabel."""
-    likely = [column for column, title in titles.items() if LABEL_WORDS.search(title)]
-    return [column for column in likely if _TRUE_WORDS.search(titles[column])] or likely
+def read_tables(path: Path, index: ImageIndex, columns: tuple[str, str] | None = None) -> list[LabelTable]:
+    """Return a table for each visible sheet that names some of the images."""
+    sheets = {title: sheet for title, sheet in read_sheets(path).items() if _image_columns(sheet, index)}
+    if not sheets:
+        raise UsageError(f"No column of {path} names the folder's images, such as {index.images[0]}.")
+    if len(sheets) == 1:
+        sheets = {"": sheets.popitem()[1]}  # A lone sheet's title names no split: it is often only the file's name.
+    return [LabelTable(path, title, sheet, index, columns) for title, sheet in sheets.items()]
 
 
-def label_column(titles: Mapping[int, str], image_title: str, table: Path) -> int:
-    likely = likely_columns(titles) or list(titles)
-    if not likely:
-        raise UsageError(f"{table} has no column of labels beside its images.")
-    if len(likely) > 1:
-        raise UsageError(
-            f"Several columns of {table} could hold the labels: {listing([titles[column] for column in likely])}. "
-            f"Choose one, as in --labels '{table}:{image_title},{titles[likely[0]]}'."
-        )
-    return likely[0]
+def _image_columns(sheet: Sheet, index: ImageIndex) -> list[int]:
+    """Return the columns that name the most images, or nearly as many. File names beat bare row numbers."""
+    naming = [[cell for cell in set(cells) if index.has_stem_of(cell)] for cells in zip(*sheet.values(), strict=True)]
+    most = max(map(len, naming), default=0)
+    columns = [column for column, cells in enumerate(naming) if cells and len(cells) >= _NEARLY_AS_MANY * most]
+    return [column for column in columns if any(_Name.of(cell).suffix for cell in naming[column])] or columns
 
 
-def class_names(cells: Mapping[int, str], place: str) -> dict[int, str]:
-    """One spelling for each class: 3.0 is 3, and Cat is cat. `place` starts a message that names a row."""
-    counts = Counter(cells.values())
-    numbers = {cell: str(int(match[1])) for cell in counts if (match := _WHOLE.fullmatch(cell))}
-    numbered = 2 * sum(counts[cell] for cell in numbers) > len(cells)
-    # Digits beside letters are classes of characters.
-    wrong = {c for c in counts.keys() - numbers.keys() if _NO_LABEL.fullmatch(c) or (numbered and len(c) > 1)}
-    for line, cell in cells.items() if wrong else ():
-        if cell in wrong:
-            found = f"'{cell}' is no label" if cell else "the label is missing"
-            raise UsageError(f"{place} {line}: {found}. Labels are all whole numbers, or all names.")
-    usual: dict[str, str] = {}
-    for cell in sorted(counts, key=lambda cell: (-counts[cell], cell)):
-        usual.setdefault(cell.casefold() if len(cell) > 1 else cell, cell)
-    return {line: numbers.get(cell) or usual.get(cell) or usual[cell.casefold()] for line, cell in cells.items()}
-
-
-def _parsed(name: str) -> tuple[list[str], str, str]:
-    """A path's folders, stem and image suffix, without what spreadsheets and file systems change."""
-    *folders, file = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").split("/")
-    stem, dot, suffix = file.rpartition(".")
-    if dot + suffix not in IMAGE_SUFFIXES:
-        stem, suffix = file, ""
-    number = _WHOLE.fullmatch(stem)
-    return [folder for folder in folders if folder != "."], number[1].lstrip("0") or "0" if number else stem, suffix
-
-
-def _read(path: Path) -> list[list[str]]:
-    content = path.read_bytes()
-    try:
-        rows = _workbook_rows(content) if content.startswith(b"PK\x03\x04") else _text_rows(content)
-    except Exception as error:  # openpyxl has no one class for a damaged file
-        raise UsageError(f"Could not read {path} ({cause(error)}). Save it as CSV in UTF-8, or as .xlsx.") from error
-    return [[_clean(cell) for cell in row] for row in rows]
-
-
-def _clean(cell: object) -> str:
-    """Without the marks by which a spreadsheet keeps a value as text."""
-    text = (
-        unicodedata.normalize("NFC", "" if cell is None else str(cell))
-        .replace("\xa0", " ")
-        .strip(" \0\t\r\n\u200b\ufeff")
-    )
-    return text[2:-1] if text.startswith('="') and text.endswith('"') else text.removeprefix("'")
-
-
-def _workbook_rows(content: bytes) -> list[Sequence[object]]:
-    """Of the longest sheet."""
-    from openpyxl import load_workbook
-
-    sheets = load_workbook(io.BytesIO(content), data_only=True).worksheets
-    return list(max(sheets, key=lambda sheet: sheet.max_row).values)
-
-
-def _text_rows(content: bytes) -> list[Sequence[object]]:
-    from charset_normalizer import from_bytes
-
-    decoded = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
-    if decoded is None:
-        raise ValueError("it is not text")
-    text = str(decoded)
-
-    def rows(delimiter: str, end: int | None = None) -> list[Sequence[object]]:
-        return list(csv.reader(io.StringIO(text[:end], newline=""), delimiter=delimiter, skipinitialspace=True))
-
-    def even_rows(delimiter: str) -> int:
-        return max(Counter(len(row) for row in rows(delimiter, 100_000) if len(row) > 1).values(), default=0)
-
-    delimiter = max("\t;,|", key=even_rows)
-    return rows(delimiter if 2 * even_rows(delimiter) > even_rows(" ") else " ")
+def _filled_cells(row: Sequence[str]) -> int:
+    return sum(map(bool, row))

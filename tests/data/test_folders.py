@@ -1,15 +1,18 @@
 import shutil
+import struct
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from bench.data import faults, images
+from bench.data import images
 from bench.data.arrays import split_from_arrays
 from bench.data.loading import load_dataset, load_extra
 from bench.errors import UsageError
+from bench.models.image_format import ImageFormat
 
 
 def evaluation_data(root, **options):
@@ -150,7 +153,52 @@ def test_deep_pgm_files_are_scaled_by_their_own_maximum(tmp_path, save_folder, p
     for file in tmp_path.rglob("*.pgm"):
         deep = (grey[int(file.stem)] / 255 * white).round().astype(">u2")
         file.write_bytes(f"P5 16 16 {white} ".encode() + deep.tobytes())
-    assert evaluation_data(tmp_path).test.digest() == split_from_arrays(grey, labels).digest()
+    read = evaluation_data(tmp_path).test.inputs(torch.arange(12))
+    assert np.abs(read[:, 0].numpy() - grey / 255).max() < 1 / white
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff"])
+def test_sixteen_bit_scans_keep_every_level(tmp_path, save_folder, pictures, labels, suffix):
+    scans = 40_000 + pictures[..., 0].astype(np.uint16)
+    expected = torch.from_numpy(scans[:, None].astype(np.float32)) / 65535
+    split = evaluation_data(save_folder(tmp_path, images=scans, suffix=suffix)).test
+    assert split.digest() == split_from_arrays(expected, labels).digest()
+    assert torch.equal(evaluation_data(tmp_path, channels=3).test.full_size(4), expected[4].expand(3, -1, -1))
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_a_scan_is_resized_as_its_eight_bit_copy_is_but_keeps_its_depth(tmp_path, save_folder, pictures, crop_mode):
+    grey, image_format = pictures[:3, :11, :, 0], ImageFormat((3, 8, 8), crop_mode=crop_mode, border=(0.5,) * 3)
+    save_folder(tmp_path / "train", images=grey.astype(np.uint16) * 257)
+    save_folder(tmp_path / "test", images=grey)
+    data = evaluation_data(tmp_path, image_format=image_format)
+    deep, usual = data.train.inputs(torch.arange(3)), data.test.inputs(torch.arange(3))
+    assert deep.shape == usual.shape and (deep - usual).abs().max() < 1.1 / 255
+    assert len(deep.unique()) > len(usual.unique())
+
+
+def test_sixteen_bit_colour_is_not_cut_to_eight_bits(tmp_path):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header, pixel = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), zlib.compress(b"\0" + bytes(range(6)))
+    (tmp_path / "0").mkdir()
+    content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixel) + chunk(b"IEND", b"")
+    (tmp_path / "0/deep.png").write_bytes(content)
+    with pytest.raises(UsageError, match=r"deep\.png.*16-bit colour"):
+        evaluation_data(tmp_path).test.digest()
+
+
+def test_huge_and_thin_images_are_refused_before_they_fill_the_memory(tmp_path):
+    (tmp_path / "0").mkdir()
+    Image.new("L", (3000, 2000)).save(tmp_path / "0/photo.png")
+    with pytest.raises(UsageError, match=r"3000×2000.*--image-size"):
+        evaluation_data(tmp_path)
+    Image.new("RGB", (2, 20_000)).save(tmp_path / "0/thread.png")
+    split = evaluation_data(tmp_path, image_size=(3, 224, 224)).test
+    assert split.example(0).shape == (3, 224, 224)
+    with pytest.raises(UsageError, match=r"thread\.png is 2×20000"):
+        split.example(1)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 20, 200])
@@ -176,7 +224,7 @@ def test_a_models_preprocessing_is_resize_then_centre_crop(
     from torchvision import transforms
 
     images = [pictures[0, :11], pictures[1, :, :9], pictures[2, ..., 0]]
-    options = {"image_size": (3, side, side), "crop_fraction": fraction, "interpolation": interpolation}
+    options = {"image_format": ImageFormat((3, side, side), fraction, interpolation)}
     split = evaluation_data(save_folder(tmp_path, images=images), **options).test
     resize = transforms.Resize(int(side / fraction), transforms.InterpolationMode(interpolation))
     usual = transforms.Compose([resize, transforms.CenterCrop(side), transforms.ToTensor()])
@@ -212,25 +260,31 @@ def test_photos_are_upright_in_each_exif_orientation(tmp_path, pictures, suffix)
     assert evaluation_data(tmp_path).test.digest() == split_from_arrays(np.stack([upright] * 8), np.zeros(8)).digest()
 
 
-def test_a_large_folder_is_opened_and_identified_from_a_sample(tmp_path, save_folder, pictures, monkeypatch):
-    for module, limit in ((images, "_MOST_HEADERS"), (images, "_SAMPLE_FILES"), (faults, "_MOST_FILES")):
-        monkeypatch.setattr(module, limit, 4)
+def test_a_folder_is_identified_by_every_byte_and_not_by_its_place(tmp_path, save_folder, pictures):
     root = save_folder(tmp_path / "set", suffix=".bmp")
-    opened, open_file = set(), images.FolderFiles.open
-    monkeypatch.setattr(images.FolderFiles, "open", lambda files, row: opened.add(row) or open_file(files, row))
-    split = evaluation_data(root).test
-    before, record = split.fingerprint(), faults.training_record([split], None)
-    assert len(opened) == 4
-    assert faults.seen_in_training(record, split)
-    assert not faults.seen_in_training(record, evaluation_data(save_folder(tmp_path / "new", images=~pictures)).test)
+    before = evaluation_data(root).test.fingerprint()
     assert evaluation_data(shutil.copytree(root, tmp_path / "moved")).test.fingerprint() == before
-    assert (
-        evaluation_data(save_folder(tmp_path / "moved", images=~pictures, suffix=".bmp")).test.fingerprint() != before
-    )
-    Image.fromarray(pictures[1, :9]).save(tmp_path / "set/dog/01.bmp")
+    Image.fromarray(~pictures[10]).save(tmp_path / "set/dog/10.bmp")
     assert evaluation_data(root).test.fingerprint() != before
-    with pytest.raises(UsageError, match=r"01\.bmp.*--image-size"):
-        evaluation_data(root).test.digest()
+
+
+def test_an_edit_of_any_one_of_many_files_is_noticed(tmp_path):
+    names = [f"{number}.bmp" for number in range(2100)]
+    for name in names:
+        (tmp_path / name).write_bytes(b"a")
+    split = images.ImageSplit(images.FolderFiles(tmp_path, names), torch.arange(2100), torch.zeros(2100))
+    before = split.fingerprint()
+    (tmp_path / names[-1]).write_bytes(b"b")
+    assert split.fingerprint() != before
+
+
+def test_an_odd_image_beyond_the_sampled_headers_is_named_when_it_is_read(tmp_path, save_folder, pictures, monkeypatch):
+    monkeypatch.setattr(images, "_MOST_HEADERS", 4)
+    save_folder(tmp_path)
+    Image.fromarray(pictures[1, :9]).save(tmp_path / "dog/01.png")
+    split = evaluation_data(tmp_path).test
+    with pytest.raises(UsageError, match=r"01\.png.*--image-size"):
+        split.digest()
 
 
 def test_synsets_have_imagenets_names_and_suit_its_models(tmp_path, save_folder):

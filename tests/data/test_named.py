@@ -97,3 +97,17 @@ def test_unknown_sources(tmp_path, monkeypatch, typo, message):
     (tmp_path / "table.csv").touch()
     with pytest.raises(UsageError, match=message):
         load_dataset(typo)
+
+
+def test_a_published_set_takes_the_labels_that_a_model_has_for_its_names(monkeypatch, pictures, labels):
+    class Published:
+        classes = ("plane", "car", "bird")
+
+        def __init__(self, *args, **kwargs):
+            self.data, self.targets = pictures, labels
+
+    monkeypatch.setattr("torchvision.datasets.CIFAR10", Published)
+    data = load_dataset("cifar10", class_names={"bird": 0, "car": 1, "plane": 2})
+    assert data.test.labels.tolist() == data.train.labels.tolist() == [2, 1, 0] * 4
+    with pytest.raises(UsageError, match=r"'car'.*--class-order listed"):
+        load_dataset("cifar10", class_names={"auto": 0, "bird": 1, "plane": 2})
