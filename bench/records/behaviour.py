@@ -46,6 +46,11 @@ def _sizes(sample: Sample) -> list[int]:
     return [len(output) for output in sample.outputs]
 
 
+def setting_of(name: str) -> str:
+    """Return the setting that a run's sample belongs to. A second augmentation's sample is called `augment 2`."""
+    return name.partition(" ")[0]
+
+
 def changed_behaviour(before: Mapping[str, Sample] | None, now: Mapping[str, Sample] | None) -> list[str]:
     """Return the names under which the samples contradict each other."""
     return [name for name, sample in (before or {}).items() if sample.contradicts((now or {}).get(name))]

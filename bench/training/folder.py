@@ -9,7 +9,7 @@ from torch import nn
 
 from bench import __version__
 from bench.behaviour.networks import refuse_unsaved_state, sample_logits
-from bench.data.headers import dataset_name, table_and_columns
+from bench.data.headers import dataset_name
 from bench.errors import UsageError
 from bench.files import write_file
 from bench.models.checkpoint import checkpoint_bytes
@@ -115,7 +115,7 @@ def _remember_consent(run: Run, settings: TrainSettings, arch: str, config: RunC
     if config.data_dir and settings.data_dir:
         named[config.data_dir] = settings.data_dir
     if settings.labels:
-        table = str(table_and_columns(settings.labels)[0])
+        table = str(settings.labels.path)
         named[portable(table, run.folder)] = table
     for name, place in named.items():
         remember_data(config, name, place, run.folder)

@@ -8,7 +8,7 @@ from typing import Any
 from bench.errors import UsageError
 from bench.plugins.consent import CONSENT_SETTINGS
 from bench.plugins.hashing import contents, plugins_in
-from bench.records.behaviour import changed_behaviour
+from bench.records.behaviour import changed_behaviour, setting_of
 from bench.records.identity import defining, differences, identity, run_identity
 from bench.records.paths import portable, with_paths
 from bench.records.run import Run, RunConfig
@@ -102,8 +102,7 @@ def _edit_in_words(name: str, value: Any) -> str:
 
 
 def _behaviour_in_words(sample_name: str, settings: Mapping[str, Any]) -> str:
-    name = sample_name.partition(" ")[0]
-    return f"what {_shown(settings.get(name) or 'the network')} returns has changed since"
+    return f"what {_shown(settings.get(setting_of(sample_name)) or 'the network')} returns has changed since"
 
 
 def _why_not_longer(run: Run, settings: TrainSettings, stored: RunConfig) -> str | None:
