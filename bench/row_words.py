@@ -20,14 +20,14 @@ from bench.settings import field_name, parse_settings, spelled
 from bench.training.settings import TrainSettings
 from bench.wording import listing
 
-PARTS = ("method", "outer", "inner", "optimizer")  # the settings whose values may stand as bare names
+PARTS = ("method", "outer", "inner", "optimizer")  # The values of these may stand as bare names.
 _SETTINGS = {field.name for field in fields(TrainSettings)} | {"preset", "config"}
 _QUOTED = r""""[^"]*"|'[^']*'"""
 # A plus sign joins two words, as in AT+ENGM, unless it belongs to a number such as 1e+3.
 _CHUNK = re.compile(rf"(?:{_QUOTED}|[^\s+]|(?<=\S)\+(?![\sA-Za-z]))+")
 _BETWEEN_COMMAS = re.compile(rf"(?:{_QUOTED}|[^,])+")
 _ASSIGNMENT = re.compile(r"(?:--)?([\w.-]+)=(.*)")
-_LABEL_PRECISION = 1e-5  # labels give six digits
+_LABEL_PRECISION = 1e-5  # Labels give six digits.
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class RowWords:
     """The words that name a row, with every value as it was typed."""
 
     text: str
-    names: tuple[str, ...]  # the bare words
-    values: tuple[tuple[str, str], ...]  # each SETTING=VALUE, by the setting's field name
+    names: tuple[str, ...]  # The bare words.
+    values: tuple[tuple[str, str], ...]  # Each SETTING=VALUE, by the setting's field name.
 
     def settings(self) -> dict[str, Any]:
         """Return the training settings that these words stand for. `train_settings` checks their values."""
@@ -68,7 +68,7 @@ class RowWords:
         if places := [place for place, settings in enumerate(rows) if self.matches(settings)]:
             return places
         varied = [part for part in PARTS if part in ("method", "outer") or len({row.get(part) for row in rows}) > 1]
-        known = {" + ".join(_spellings(row[part])[0] for part in varied if row.get(part)) for row in rows}
+        known = {" + ".join(_spellings(row[part])[-1] for part in varied if row.get(part)) for row in rows}
         raise UsageError(f"{where} describes none of its rows: {listing(sorted(known), 20)}.")
 
 
@@ -162,14 +162,19 @@ def _has_value(settings: Mapping[str, Any], key: str, typed: str) -> bool:
 def _is_same(key: str, typed: str, stored: Any) -> bool:
     """Compare a typed value with a run's, after reading both as that setting's flag would."""
     if stored is None:
-        return parameter_value(typed) in (None, 0)  # a setting that is off is not stored
+        return parameter_value(typed) in (None, 0)  # A setting that is off is not stored.
     if plugin := plugin_in(stored):
         return _names_plugin(typed, plugin)
-    if _are_equal(parameter_value(typed), stored) or _spellings(typed)[0].lower() == _spellings(stored)[0].lower():
-        return True
-    with suppress(UsageError):  # this finds other spellings, such as augment=cutmix,crop for crop,cutmix
-        return parse_settings(TrainSettings, {key: typed}) == parse_settings(TrainSettings, {key: stored})
-    return False
+    return _are_equal(_as_read(key, file_name(typed)), _as_read(key, _spellings(stored)[-1]))
+
+
+@cache
+def _as_read(key: str, text: str) -> Any:
+    """Read a value as its flag does, which makes `cutmix,crop` equal to `crop,cutmix`. Case never matters."""
+    try:
+        return getattr(parse_settings(TrainSettings, {key: text.lower()}), key)
+    except UsageError:  # A stored result may have a value, or even a setting, that this release lacks.
+        return parameter_value(text.lower())
 
 
 def _names_plugin(typed: str, plugin: Plugin) -> bool:
@@ -204,11 +209,11 @@ def _file_of(plugin: Plugin) -> str:
 
 
 def _spellings(value: Any) -> list[str]:
-    """List the ways in which a value is usually typed, with that of labels first."""
+    """List the ways in which a value is usually typed, from the shortest to the most exact."""
     if plugin := plugin_in(value):
-        return [plugin.label, plugin.short_target]
+        return [plugin.short_target, plugin.label]
     if isinstance(value, list | tuple):
-        return [",".join(_spellings(item)[0] for item in value)]
+        return [",".join(_spellings(item)[-1] for item in value)]
     if isinstance(value, float):
         return [f"{value:g}", spelled(value), repr(value)]
     return [file_name(str(value))]

@@ -1,14 +1,14 @@
 """Boards: the rows that share their test examples and threat, ranked."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from itertools import product
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from bench.leaderboards.cautions import fairness_warnings, measurement_warnings
+from bench.leaderboards import cautions
 from bench.leaderboards.checkpoints import (
     AUTOATTACK,
     CLEAN,
@@ -20,22 +20,22 @@ from bench.leaderboards.checkpoints import (
     with_criterion,
 )
 from bench.leaderboards.comparisons import Comparison
-from bench.leaderboards.rows import Row, make_rows
-from bench.leaderboards.selection import distinct, fits, optimiser_pairs, rows_meant, with_studies
+from bench.leaderboards.lost_seeds import LostSeed
+from bench.leaderboards.rows import Row, make_rows, with_lost_seeds
+from bench.leaderboards.selection import distinct, fits, optimiser_pairs, rows_meant, unmatched_words, with_studies
 from bench.leaderboards.study import Studies, Study
-from bench.leaderboards.text import digest, radius, slug
-from bench.norms import NORMS
+from bench.leaderboards.text import digest, slug
 from bench.records.paths import without_folders
 from bench.records.result import Result
-from bench.wording import counted, listing
+from bench.threats import make_threat
+from bench.wording import listing
 
 Made = TypeVar("Made")
-PAPERS_EPOCHS, PAPERS_DATA = 200, ("cifar10", "cifar100")
 
 
 @dataclass(frozen=True)
 class FastAudit:
-    """Counts of examples, summed over the models that met both attacks."""
+    """How the fast attack did against AutoAttack, in examples summed over the models that met both."""
 
     models: int
     autoattack_breaks: int
@@ -51,9 +51,11 @@ class Board:
     examples: int
     norm: str
     eps: float
-    criterion: Criterion | None  # None if no attack covers every example of every row
-    rows: list[Row]  # best first, flagged ones last
-    baseline_words: str | None  # by which the user picked a baseline
+    criterion: Criterion | None  # There is none unless some attack covers every example of every row.
+    rows: list[Row]  # The best come first, and those in doubt last.
+    baseline_words: str | None  # The words by which the user picked a baseline.
+    lost: list[LostSeed] = field(default_factory=list)  # Diverged seeds of recipes that have no row on any board.
+    unmatched: list[str] = field(default_factory=list)  # Words in its plans that fit no row on any board.
 
     @property
     def id(self) -> str:
@@ -61,7 +63,8 @@ class Board:
 
     @property
     def threat(self) -> str:
-        return f"{NORMS[self.norm].symbol}, ε = {radius(self.eps)}"
+        threat = make_threat(self.norm, self.eps)
+        return f"{threat.symbol}, {threat.size_label}"
 
     @property
     def title(self) -> str:
@@ -69,7 +72,7 @@ class Board:
 
     @property
     def data_key(self) -> str:
-        """The spelling that published figures use: CIFAR-10.npz holds cifar10."""
+        """Spell the data's name as published figures do, so that CIFAR-10.npz holds cifar10."""
         return re.sub(r"[-_ ]", "", self.data.lower())
 
     @property
@@ -86,7 +89,7 @@ class Board:
 
     @cached_property
     def candidates(self) -> list[Row]:
-        """The rows that the words for the baseline fit: the user's, else those of the first study that picks one."""
+        """List the rows that the words for the baseline fit: the user's, else those of a study that picks one row."""
         if self.baseline_words:
             return rows_meant(self.baseline_words, self.rows)
         meant = (rows_meant(study.baseline, self.rows) for study in self.studies if study.baseline)
@@ -107,10 +110,12 @@ class Board:
     def planned(self) -> list[Comparison]:
         pairs: dict[frozenset[Row], tuple[Row, Row]] = {}
         for study in self.studies:
-            own = [row for row in self.rows if study in row.studies]
-            for both in study.planned:
-                for row, control in product(*([row for row in own if fits(words, row, study)] for words in both)):
-                    pairs.setdefault(frozenset((row, control)), (row, control))
+            members = [row for row in self.rows if study in row.studies]
+            for row_words, control_words in study.planned:
+                rows = [row for row in members if fits(row_words, row, study)]
+                controls = [row for row in members if fits(control_words, row, study)]
+                for pair in product(rows, controls):
+                    pairs.setdefault(frozenset(pair), pair)
         return self._compared(pairs.values())
 
     @property
@@ -122,46 +127,54 @@ class Board:
         return self._compared(optimiser_pairs(self.rows))
 
     def _compared(self, pairs: Iterable[tuple[Row, Row]]) -> list[Comparison]:
-        key, alone = self.ranked_by, len(self.rows) == 2
-        wanted = [pair for pair in pairs if pair[0] is not pair[1]]
-        return [self._pairs.setdefault(pair, Comparison(*pair, key, alone)) for pair in wanted] if key else []
+        """Each pair is worked out once, however many tables show it."""
+        if not (key := self.ranked_by):
+            return []
+        return [
+            self._known_pairs.setdefault((row, control), Comparison(row, control, key, alone=len(self.rows) == 2))
+            for row, control in pairs
+            if row is not control
+        ]
 
     @cached_property
-    def _pairs(self) -> dict[tuple[Row, Row], Comparison]:
+    def _known_pairs(self) -> dict[tuple[Row, Row], Comparison]:
         return {}
 
     @cached_property
     def fast_audit(self) -> FastAudit | None:
-        both = [own.outcomes for own in self.checkpoints if {FAST, AUTOATTACK} <= own.outcomes.keys()]
+        met_both = [model.outcomes for model in self.checkpoints if {FAST, AUTOATTACK} <= model.outcomes.keys()]
         breaks = missed = added = 0
-        for outcomes in both:
+        for outcomes in met_both:
             reached = len(outcomes[AUTOATTACK])
+            # Each number has one bit for each example, which is set if the example is still classified correctly.
             clean, fast, reference = (int(outcomes[key][:reached], 2) for key in (CLEAN, FAST, AUTOATTACK))
             breaks += (clean & ~reference).bit_count()
             missed += (clean & ~reference & fast).bit_count()
             added += (clean & reference & ~fast).bit_count()
-        return FastAudit(len(both), breaks, missed, added) if both else None
+        return FastAudit(len(met_both), breaks, missed, added) if met_both else None
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What a reader must know before quoting the board."""
-        warnings = [*self.data_notes, *measurement_warnings(self.rows, self.criterion)]
+        """List what a reader must know before quoting the board, the gravest first."""
+        return [
+            *cautions.lost_recipe_warnings(self.lost),
+            *self._warnings_on_words(),
+            *(warning for study in self.studies for warning in cautions.attempt_warnings(study, self.id)),
+            *cautions.measurement_warnings(self.rows, self.criterion),
+            *cautions.fairness_warnings(self.rows, [*self.planned, *self.comparisons, *self.optimisers]),
+            *self.data_notes,
+            *cautions.short_run_warnings(self.optimisers, self.data_key),
+        ]
+
+    def _warnings_on_words(self) -> Iterator[str]:
         if self.baseline_words and len(self.candidates) != 1 and len(self.rows) > 1:
             meant = listing([row.name for row in self.candidates]) or "no row here"
-            warnings.append(
-                f"The baseline “{without_folders(self.baseline_words)}” fits {meant}, so the top row stands in."
-            )
+            yield f"The baseline “{without_folders(self.baseline_words)}” fits {meant}, so the top row stands in."
+        if self.unmatched:
+            quoted = [f"“{without_folders(words)}”" for words in self.unmatched]
+            yield f"No row fits these words in board.json: {listing(quoted)}."
         if len(self.planned) > sum(len(study.planned) for study in self.studies):
-            warnings.append("The words of a planned pair fit several rows, so the intervals are too narrow. Add words.")
-        warnings += fairness_warnings(self.rows, [*self.planned, *self.comparisons, *self.optimisers])
-        epochs = [pair.row.settings.get("epochs") for pair in self.optimisers if self.data_key in PAPERS_DATA]
-        if short := sorted({count for count in epochs if isinstance(count, int) and count < PAPERS_EPOCHS / 2}):
-            span = f"{short[0]} to " * (len(short) > 1) + counted(short[-1], "epoch")
-            warnings.append(
-                f"Runs of {span} are far shorter than the {PAPERS_EPOCHS}-epoch recipe for the ENGM paper's table: "
-                "they can neither confirm nor refute its figures."
-            )
-        return warnings
+            yield "The words of a planned pair fit several rows, so the intervals are too narrow. Add words."
 
 
 def per_board(work: Callable[[Board], Made]) -> Callable[[Board], Made]:
@@ -182,25 +195,52 @@ def make_boards(
     baseline: str | None = None,
     names: Mapping[str, str] | None = None,
     studies: Studies | None = None,
+    lost: Sequence[LostSeed] = (),
 ) -> list[Board]:
     boards = []
-    groups = grouped(results, lambda r: (r.data.sha256, r.examples, r.threat.norm, float(r.threat.eps)))
-    for (sha256, examples, norm, eps), same in groups.items():
+    for (sha256, examples, norm, eps), same in grouped(results, _conditions).items():
         criterion, checkpoints = with_criterion(merge(same), examples, eps)
-        rows = _ranked(with_studies(make_rows(checkpoints), studies or {}, names or {}), criterion)
-        data, notes = min(r.data.name for r in same), sorted({r.data.note for r in same} - {""})
+        rows = [replace(with_lost_seeds(row, lost), criterion=criterion) for row in make_rows(checkpoints)]
+        rows = _ranked(with_studies(rows, studies or {}, names or {}), criterion)
+        data = min(result.data.name for result in same)
+        notes = sorted({result.data.note for result in same} - {""})
         boards.append(Board(data, sha256, notes, examples, norm, eps, criterion, rows, baseline))
-    return sorted(boards, key=lambda board: (board.data, board.norm, board.eps, -board.examples, board.data_sha256))
+    boards.sort(key=lambda board: (board.data, board.norm, board.eps, -board.examples, board.data_sha256))
+    return _with_what_has_no_row(boards, lost)
+
+
+def _conditions(result: Result) -> tuple[str, int, str, float]:
+    return result.data.sha256, result.examples, result.threat.norm, float(result.threat.eps)
 
 
 def _ranked(rows: Sequence[Row], criterion: Criterion | None) -> list[Row]:
-    """Equal accuracies share a rank; flagged rows get none."""
+    """Equal accuracies share a rank. A row whose figure is in doubt gets none."""
     if criterion is None:
-        return sorted(rows, key=lambda row: (bool(row.flags), row.label))
-    key = criterion.key
-    order = sorted(rows, key=lambda r: (bool(r.flags), -r.scores[key].mean, -r.scores[CLEAN].mean, r.label))
+        return sorted(rows, key=lambda row: (bool(row.doubts), row.label))
+    accuracy = {row: row.scores[criterion.key].mean for row in rows}
+    order = sorted(rows, key=lambda row: (bool(row.doubts), -accuracy[row], -row.scores[CLEAN].mean, row.label))
     ranks: dict[float, int] = {}
     return [
-        row if row.flags else replace(row, rank=ranks.setdefault(row.scores[key].mean, place))
+        row if row.doubts else replace(row, rank=ranks.setdefault(accuracy[row], place))
         for place, row in enumerate(order, start=1)
+    ]
+
+
+def _with_what_has_no_row(boards: Sequence[Board], lost: Sequence[LostSeed]) -> list[Board]:
+    """Give the boards the recipes whose every seed diverged, and the words of a plan that fit nothing."""
+    rows_by_board = [board.rows for board in boards]
+    rows = [row for board in boards for row in board.rows]
+    rowless = [run for run in lost if not any(run.shares_recipe_with(row.checkpoints[0]) for row in rows)]
+
+    def homes(run: LostSeed) -> Sequence[Board]:
+        threat = run.settings.get("norm"), run.settings.get("eps")
+        return [board for board in boards if (board.norm, board.eps) == threat] or boards
+
+    return [
+        replace(
+            board,
+            lost=[run for run in rowless if board in homes(run)],
+            unmatched=[words for study in board.studies for words in unmatched_words(study, rows_by_board)],
+        )
+        for board in boards
     ]

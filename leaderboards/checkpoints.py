@@ -2,55 +2,63 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from bench.leaderboards.text import joined, radius
-from bench.norms import NORMS
+from bench.methods import OUTER_OPTIMIZERS, parameters_of
 from bench.records.identity import CODE, run_identity
 from bench.records.intervals import survivors
 from bench.records.result import Flag, ModelInfo, Result, TrainingInfo
 from bench.records.upgrade import with_lent_hashes
 from bench.suites import ATTACKS, HALF_PRECISIONS, attack_of
+from bench.threats import make_threat
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-Recipe = frozenset[tuple[str, Any]]  # what the seeds of one row have in common
+Recipe = frozenset[tuple[str, Any]]  # What the seeds of one row have in common.
 Settings = dict[str, Any]
 
 CLEAN, BEST_KNOWN, PGD, FAST, AUTOATTACK = "clean", "best_known", "pgd20", "fast", "autoattack"
-COMBINED = "combined"  # the survivors of the attacks that all rows met, where some rows met more
-_NOT_RECIPE = {"seed", "data", "diagnostics"}  # the data count by their hash
+COMBINED = "combined"  # The survivors of the attacks that all rows met, where some rows met more.
+SHORT_HASH = 6  # A label shows this many characters of a hash.
+OUTER_PARAMETERS = {parameter.name for outer in OUTER_OPTIMIZERS.values() for parameter in outer.parameters}
+_NOT_RECIPE = {"seed", "data", "diagnostics"}  # The data count by their hash.
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How a run of an attack departed from the usual one."""
+    """How a run of an attack departed from the usual one. It is false if there was no departure."""
 
-    step: str = ""  # if it was not the usual one
+    step: str = ""  # The step, if it was not the usual one.
     few_classes: bool = False
-    version: str = ""  # of AutoAttack, if not the standard one
+    version: str = ""  # AutoAttack's version, if it was not the standard one.
     half_precision: bool = False
-    code: str = ""  # the start of the hash of a user's attack
+    code: str = ""  # The start of the hash of a user's attack.
 
     def __bool__(self) -> bool:
         return self != Protocol()
 
     def __str__(self) -> str:
-        step, code = self.step and f"step {self.step}", self.code and f"code {self.code}"
-        return ", ".join(filter(None, [step, *self.autoattack_departures, code]))
+        marks = [f"step {self.step}"] if self.step else []
+        marks += self.autoattack_departures
+        if self.code:
+            marks.append(f"code {self.code}")
+        return ", ".join(marks)
 
     @property
     def autoattack_departures(self) -> dict[str, str]:
-        """Each one's mark, and what it means."""
-        marks = {
-            "non-standard" * self.few_classes: "with fewer than four classes, the standard set of attacks cannot run",
-            self.version: "its authors' version for random models",
-            "16-bit" * self.half_precision: "the search ran in 16 bits, and every break was confirmed in 32",
-        }
-        return {mark: meaning for mark, meaning in marks.items() if mark}
+        """Map the mark of each departure from standard AutoAttack to what it means."""
+        marks = {}
+        if self.few_classes:
+            marks["non-standard"] = "with fewer than four classes, the standard set of attacks cannot run"
+        if self.version:
+            marks[self.version] = "its authors' version for random models"
+        if self.half_precision:
+            marks["16-bit"] = "the search ran in 16 bits, and every break was confirmed in 32"
+        return marks
 
 
 @dataclass(frozen=True)
@@ -58,10 +66,10 @@ class Checkpoint:
     name: str
     model: ModelInfo
     training: TrainingInfo | None
-    recipe: Recipe  # empty for an outside checkpoint
-    code: dict[str, str]  # hashes of the user's code: by setting, and of the `network` that was evaluated
+    recipe: Recipe  # An outside checkpoint has an empty one.
+    code: dict[str, str]  # Hashes of the user's code, by setting. That of the evaluated network is under "network".
     outcomes: dict[str, str]
-    protocols: dict[str, Protocol]  # by attack
+    protocols: dict[str, Protocol]  # By attack.
     flags: list[Flag]
     results: list[Result]
 
@@ -75,26 +83,27 @@ class Checkpoint:
 
     @cached_property
     def smallest(self) -> list[float]:
-        """Each example's least breaking radius in any evaluation: 0 if misclassified, infinite if none was found."""
-        asked = (result.smallest for result in self.results if result.smallest)
-        return [min(math.inf if radius is None else radius for radius in own) for own in zip(*asked, strict=False)]
+        """List each example's least breaking radius in any evaluation. It is infinite where no break was found."""
+        searches = [result.smallest for result in self.results if result.smallest]
+        return [min(math.inf if size is None else size for size in sizes) for sizes in zip(*searches, strict=False)]
 
     @property
     def autoattack_standard(self) -> bool:
-        ran = self.protocols.get(AUTOATTACK, Protocol())
-        return not (ran.few_classes or ran.version)
+        protocol = self.protocols.get(AUTOATTACK, Protocol())
+        return not (protocol.few_classes or protocol.version)
 
 
 @dataclass(frozen=True)
 class Criterion:
-    key: str  # in every checkpoint's outcomes
-    attacks: list[str]  # that it counts, the weakest first
+    """The figure by which rows are ranked and compared."""
+
+    key: str  # Every checkpoint has outcomes under this key.
+    attacks: list[str]  # The attacks whose breaks it counts, the weakest first.
 
     @property
     def name(self) -> str:
-        names = [attack_of(key).name for key in self.attacks]
         if self.key in (BEST_KNOWN, COMBINED):
-            return f"the best known over {joined(names)}"
+            return f"the best known over {joined([attack_of(key).name for key in self.attacks])}"
         return "clean accuracy" if self.key == CLEAN else attack_of(self.key).name
 
     @property
@@ -110,7 +119,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def is_attack(key: str) -> bool:
-    """Whether its outcomes are a robust accuracy, which those of a targeted attack are not."""
+    """Return whether the outcomes under this key are one attack's robust accuracy. A targeted attack's are not."""
     return key not in (CLEAN, BEST_KNOWN, COMBINED, "targeted") and not key.startswith(f"{AUTOATTACK}/")
 
 
@@ -119,118 +128,147 @@ def weakest_first(keys: Iterable[str]) -> list[str]:
 
 
 def settings_of(training: TrainingInfo) -> Settings:
-    settings = training.settings | {"data_sha256": training.data_sha256}
-    if settings.get("outer") == "msgd":
-        settings["alpha"] = None  # only its diagnostics read it
-    return {key: settings[key] for key in sorted(settings.keys() - _NOT_RECIPE) if settings[key] is not None}
+    return recipe_settings(training.settings, training.data_sha256)
+
+
+def recipe_settings(stored: Mapping[str, Any], data_sha256: str) -> Settings:
+    """Keep those of a run's stored settings that decide what it learns, apart from the seed."""
+    settings = {**stored, "data_sha256": data_sha256}
+    left_out = set(_NOT_RECIPE)
+    if settings.get("outer") in OUTER_OPTIMIZERS:
+        left_out |= OUTER_PARAMETERS - parameters_of(settings).keys()  # Only the diagnostics read these.
+    return {key: settings[key] for key in sorted(settings.keys() - left_out) if settings[key] is not None}
+
+
+def recipe_from(settings: Settings, code: Mapping[str, str]) -> Recipe:
+    """Combine what `recipe_settings` kept with the hashes of the user's code."""
+    found = run_identity(settings, code, settings["data_sha256"])
+    found["extra_data"] = bool(settings.get("extra_data"))
+    files = {CODE + name for name in ("data", "extra_data", "labels")}  # `data_sha256` stands for them all.
+    return frozenset((key, value) for key, value in found.items() if key not in files)
 
 
 def merge(results: Sequence[Result]) -> list[Checkpoint]:
-    """The models among results on one data set and threat, in an order that the input's order does not affect."""
+    """Find the models among results on one data set and threat. The order of the results does not affect theirs."""
     results = with_lent_hashes(_versions_apart(results))
-    keys = {key for result in results for key in result.outcomes}
-    preferred = {key: _usual(_protocol(result, key) for result in results if key in result.outcomes) for key in keys}
-    checkpoints = []
-    for same in grouped(sorted(results, key=_precedence), _model_of).values():
-        outcomes, protocols = {}, {}
-        for key in sorted({key for result in same for key in result.outcomes}):
-            ways = grouped((result for result in same if key in result.outcomes), lambda r: _protocol(r, key))  # noqa: B023
-            protocols[key] = preferred[key] if preferred[key] in ways else min(ways, key=str)
-            outcomes[key] = survivors([result.outcomes[key] for result in ways[protocols[key]]])
-        flags = sorted({flag for result in same for flag in result.flags}, key=lambda flag: (flag.code, flag.message))
-        # Two recipes can give the same weights (ENGM that never clips is MSGD); each keeps its row.
-        for recipe, (first, *_) in grouped([result for result in same if result.training] or same, _recipe_of).items():
-            about = (first.name, first.model, first.training, recipe, _code_of(first))
-            checkpoints.append(Checkpoint(*about, outcomes, protocols, flags, same))
-    return checkpoints
+    preferred = {
+        key: _usual(_protocol(key, result) for result in results if key in result.outcomes)
+        for key in {key for result in results for key in result.outcomes}
+    }
+    by_model = grouped(sorted(results, key=_precedence), _model_of)
+    return [checkpoint for of_one_model in by_model.values() for checkpoint in _merge_one(of_one_model, preferred)]
+
+
+def _merge_one(results: list[Result], preferred: Mapping[str, Protocol]) -> list[Checkpoint]:
+    """Merge the results of one model. Two recipes can give the same weights, and each then gets a checkpoint."""
+    outcomes, protocols = {}, {}
+    for key in sorted({key for result in results for key in result.outcomes}):
+        by_protocol = grouped((result for result in results if key in result.outcomes), partial(_protocol, key))
+        protocols[key] = preferred[key] if preferred[key] in by_protocol else min(by_protocol, key=str)
+        outcomes[key] = survivors([result.outcomes[key] for result in by_protocol[protocols[key]]])
+    flags = sorted({flag for result in results for flag in result.flags}, key=lambda flag: (flag.code, flag.message))
+    trained = [result for result in results if result.training]
+    return [
+        Checkpoint(
+            first.name, first.model, first.training, recipe, _code_of(first), outcomes, protocols, flags, results
+        )
+        for recipe, (first, *_) in grouped(trained or results, _recipe_of).items()
+    ]
 
 
 def with_criterion(
     checkpoints: Sequence[Checkpoint], examples: int, eps: float
 ) -> tuple[Criterion | None, list[Checkpoint]]:
-    """The criterion, if some attack covers every example of every model, and the models with its outcomes."""
+    """Choose the criterion, and add its outcomes to each model. There is none unless an attack covers all examples."""
     if not eps:
         return Criterion(CLEAN, []), list(checkpoints)
-    met = [
-        key
-        for key in weakest_first(checkpoints[0].outcomes)
-        if all(len(own.outcomes.get(key, "")) == examples for own in checkpoints)
-        and (key in ATTACKS or len({own.protocols[key] for own in checkpoints}) == 1)
-    ]
-    if not met:
+    attacks = [key for key in weakest_first(checkpoints[0].outcomes) if _all_met(key, checkpoints, examples)]
+    if not attacks:
         return None, list(checkpoints)
-    combined = [survivors([own.outcomes[key] for key in met]) for own in checkpoints]
-    same = (key for key in (met[-1], BEST_KNOWN) if combined == [own.outcomes[key] for own in checkpoints])
-    criterion = Criterion(next(same, COMBINED), met)
+    combined = [survivors([checkpoint.outcomes[key] for key in attacks]) for checkpoint in checkpoints]
+    # A column that already holds these very outcomes lends its name.
+    equal = [key for key in (attacks[-1], BEST_KNOWN) if combined == [model.outcomes[key] for model in checkpoints]]
+    criterion = Criterion(equal[0] if equal else COMBINED, attacks)
     checkpoints = [
-        replace(own, outcomes=own.outcomes | {criterion.key: kept})
-        for own, kept in zip(checkpoints, combined, strict=True)
+        replace(checkpoint, outcomes=checkpoint.outcomes | {criterion.key: outcomes})
+        for checkpoint, outcomes in zip(checkpoints, combined, strict=True)
     ]
     return criterion, _flag_other_steps(checkpoints) if criterion.weak else checkpoints
 
 
+def _all_met(attack: str, checkpoints: Sequence[Checkpoint], examples: int) -> bool:
+    """A user's attack counts as one attack only where its code and step were the same for every model."""
+    if any(len(checkpoint.outcomes.get(attack, "")) != examples for checkpoint in checkpoints):
+        return False
+    return attack in ATTACKS or len({checkpoint.protocols[attack] for checkpoint in checkpoints}) == 1
+
+
 def _model_of(result: Result) -> tuple[str, ...]:
     """Results are of one model only if all of this is the same."""
-    own = result.model
-    return own.sha256, own.normalization, own.layout or "", result.code.get("network") or own.arch
+    model = result.model
+    return model.sha256, model.normalization, model.layout or "", result.code.get("network") or model.arch
 
 
 def _code_of(result: Result) -> dict[str, str]:
-    found = (result.training and result.training.code) or {}
-    return {key: sha256 for key, sha256 in (found | {"network": result.code.get("network")}).items() if sha256}
+    in_training = (result.training and result.training.code) or {}
+    return {key: sha256 for key, sha256 in (in_training | {"network": result.code.get("network")}).items() if sha256}
 
 
 def _recipe_of(result: Result) -> Recipe:
-    if not (run := result.training):
-        return frozenset()
-    found = run_identity(settings_of(run), _code_of(result), run.data_sha256)
-    files = {CODE + name for name in ("data", "extra_data", "labels")}  # `data_sha256` stands for them all
-    found["extra_data"] = bool(run.settings.get("extra_data"))
-    return frozenset(item for item in found.items() if item[0] not in files)
+    return recipe_from(settings_of(result.training), _code_of(result)) if result.training else frozenset()
 
 
-def _protocol(result: Result, attack: str) -> Protocol:
+def _protocol(attack: str, result: Result) -> Protocol:
     if not is_attack(attack):
         return Protocol()
     if attack == AUTOATTACK:
-        used = {name for stage, own in result.levers.items() if stage.partition("/")[0] == attack for name in own}
+        used = {name for stage, names in result.levers.items() if stage.partition("/")[0] == attack for name in names}
         return Protocol(
             few_classes=not result.autoattack_standard,
-            version=result.autoattack_version * (result.autoattack_version != "standard"),
+            version="" if result.autoattack_version == "standard" else result.autoattack_version,
             half_precision=not used.isdisjoint(HALF_PRECISIONS),
         )
-    threat, norm = result.threat, NORMS[result.threat.norm]
-    usual_step = math.isclose(threat.step, norm.step * threat.eps / norm.eps, rel_tol=1e-3)
-    takes_step = attack == PGD or attack not in ATTACKS
-    return Protocol(radius(threat.step) * (takes_step and not usual_step), code=result.code.get(attack, "")[:6])
+    threat = result.threat
+    has_usual_step = math.isclose(threat.step, make_threat(threat.norm, threat.eps).step, rel_tol=1e-3)
+    reads_step = attack == PGD or attack not in ATTACKS
+    step = radius(threat.step) if reads_step and not has_usual_step else ""
+    return Protocol(step, code=result.code.get(attack, "")[:SHORT_HASH])
 
 
 def _usual(protocols: Iterable[Protocol]) -> Protocol:
-    """The default protocol if any result has it, else the commonest."""
+    """Return the default protocol if any result has it, and else the commonest."""
     uses = Counter(protocols)
-    return min(uses, key=lambda found: (bool(found), -uses[found], str(found)))
+    return min(uses, key=lambda protocol: (bool(protocol), -uses[protocol], str(protocol)))
 
 
 def _flag_other_steps(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """With nothing stronger to go by, a weaker PGD would top the board."""
-    shared = _usual(own.protocols[PGD] for own in checkpoints)
+    """With nothing stronger to go by, a model that met a weaker PGD would top the board."""
+    shared = _usual(checkpoint.protocols[PGD] for checkpoint in checkpoints)
 
-    def flag(own: Checkpoint) -> Flag:
-        ours, others = (way or "the usual step" for way in (own.protocols[PGD], shared))
-        ran = f"Its {attack_of(PGD).name} ran with {ours}, and the others' with {others}"
-        return Flag("other_protocol", f"{ran}. Evaluate all with the same --step, or with --suite fast.")
+    def checked(checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.protocols[PGD] == shared:
+            return checkpoint
+        its_way, others_way = (way or "the usual step" for way in (checkpoint.protocols[PGD], shared))
+        message = (
+            f"Its {attack_of(PGD).name} ran with {its_way}, and the others' with {others_way}. "
+            "Evaluate all with the same --step, or with --suite fast."
+        )
+        return replace(checkpoint, flags=[*checkpoint.flags, Flag("other_protocol", message, attack=PGD)])
 
-    return [own if own.protocols[PGD] == shared else replace(own, flags=[*own.flags, flag(own)]) for own in checkpoints]
+    return [checked(checkpoint) for checkpoint in checkpoints]
 
 
 def _versions_apart(results: Sequence[Result]) -> list[Result]:
-    """Where a model met an own attack before and after an edit, each version counts as an attack of its own."""
-    met = {(r.model.sha256, key, r.code[key]) for r in results for key in r.outcomes.keys() & r.code.keys()}
-    edited = {key for (_, key), versions in grouped(met, lambda seen: seen[:2]).items() if len(versions) > 1}
+    """Where a model met a user's attack before and after an edit, each version counts as a separate attack."""
+    versions: dict[tuple[str, str], set[str]] = {}
+    for result in results:
+        for attack in result.outcomes.keys() & result.code.keys():
+            versions.setdefault((result.model.sha256, attack), set()).add(result.code[attack])
+    edited = {attack for (_, attack), hashes in versions.items() if len(hashes) > 1}
 
     def renamed(result: Result) -> Result:
-        keys = {key: f"{key} (code {result.code[key][:6]})" for key in edited & result.code.keys()}
-        return replace(result, outcomes={keys.get(key, key): kept for key, kept in result.outcomes.items()})
+        keys = {key: f"{key} (code {result.code[key][:SHORT_HASH]})" for key in edited & result.code.keys()}
+        return replace(result, outcomes={keys.get(key, key): outcomes for key, outcomes in result.outcomes.items()})
 
     return list(map(renamed, results) if edited else results)
 

@@ -8,21 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import UsageError
-from bench.leaderboards.cautions import fairness_warnings, measurement_warnings
-from bench.leaderboards.checkpoints import Criterion, grouped, is_attack, merge, with_criterion
+from bench.leaderboards import cautions
+from bench.leaderboards.checkpoints import (
+    BEST_KNOWN,
+    Criterion,
+    grouped,
+    is_attack,
+    merge,
+    weakest_first,
+    with_criterion,
+)
 from bench.leaderboards.comparisons import Comparison
-from bench.leaderboards.rows import Row, labelled, make_rows
-from bench.leaderboards.selection import with_studies
-from bench.leaderboards.study import Studies, Study, read_with_studies
-from bench.leaderboards.text import radius
-from bench.norms import NORMS
+from bench.leaderboards.lost_seeds import LostSeed, read_lost_seeds, when_they_diverged
+from bench.leaderboards.rows import Row, labelled, make_rows, with_lost_seeds
+from bench.leaderboards.selection import distinct, with_studies
+from bench.leaderboards.study import Studies, Study, read_with_studies, study_folders
+from bench.leaderboards.text import once_each
 from bench.records.paths import portable
 from bench.records.result import Result
 from bench.records.store import SUFFIX, upgraded
+from bench.threats import make_threat
 from bench.wording import counted, guess_or_choices, listing
 
 Source = Path | str | Result
-Side = tuple[str, list[Result]]  # as the user named it, and its results
 
 
 @dataclass(frozen=True)
@@ -45,16 +53,24 @@ class ComparisonReport:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for threat in self.threats for warning in threat.warnings))
+        return once_each(warning for threat in self.threats for warning in threat.warnings)
 
     def to_dict(self) -> dict[str, Any]:
         comparisons = [
             comparison.to_dict()
-            | {"data": own.data, "norm": own.norm, "eps": own.eps, "attacks": own.criterion.attacks}
-            for own in self.threats
-            for comparison in own.comparisons
+            | {"data": threat.data, "norm": threat.norm, "eps": threat.eps, "attacks": threat.criterion.attacks}
+            for threat in self.threats
+            for comparison in threat.comparisons
         ]
         return {"kind": "bench-comparison", "format": 1, "comparisons": comparisons, "warnings": self.warnings}
+
+
+@dataclass(frozen=True)
+class _Side:
+    name: str  # As the user typed it.
+    results: list[Result]
+    studies: Studies
+    lost: list[LostSeed]  # The diverged runs in its folders and their studies, of whatever recipe.
 
 
 def compare(
@@ -71,61 +87,75 @@ def compare(
     """
     if not others:
         raise UsageError("Give a baseline, and at least one other to compare with it.")
+    sides = [_read(given) for given in (baseline, *others)]
     studies: Studies = {}
-    sides = [_read(given, studies) for given in (baseline, *others)]
-    if study:
-        studies = {result.model.sha256: [study] for _, results in sides for result in results}
-    # A sample stands for the longer ones that begin with it.
-    samples = {(r.data.sha256, r.threat.norm, r.threat.eps): r for _, results in sides for r in results}
-    shared: list[Result] = []
-    for sample in sorted(samples.values(), key=lambda r: (-r.examples, r.data.sha256)):
-        everyone = all(_reaches(results, sample) for _, results in sides)
-        if everyone and not any(_begins_with(longer, sample) for longer in shared):
-            shared.append(sample)
-    if not shared:
-        met = "; ".join(f"{name} has {listing(sorted(set(map(_about, results))), 4)}" for name, results in sides)
-        raise UsageError(
-            f"They share no test examples under one threat: {met}. Evaluate every seed with the same --n and threat."
-        )
-    shared.sort(key=lambda sample: (sample.data.name, sample.threat.norm, sample.threat.eps))
-    return ComparisonReport([_compare_on(sample, sides, studies, attack, weights) for sample in shared])
+    for side in sides:
+        found = {result.model.sha256: [study] for result in side.results} if study else side.studies
+        for sha256 in found:
+            studies.setdefault(sha256, []).extend(found[sha256])
+    return ComparisonReport([_compare_on(sample, sides, studies, attack, weights) for sample in _shared_samples(sides)])
 
 
-def _read(given: Source | Sequence[Source], studies: Studies) -> Side:
+def _read(given: Source | Sequence[Source]) -> _Side:
     parts = [given] if isinstance(given, Path | str | Result) else list(given)
     name = ", ".join(part.name if isinstance(part, Result) else portable(str(part)) for part in parts)
     paths = [path for part in parts if not isinstance(part, Result) for path in _expanded(Path(part).expanduser())]
-    stored, found = read_with_studies(paths)
-    studies |= {sha256: studies.get(sha256, []) + own for sha256, own in found.items()}
+    stored, studies = read_with_studies(paths)
     results = [upgraded(part) for part in parts if isinstance(part, Result)] + stored
+    # The study's whole folder is searched, so that naming only the survivors does not hide the seeds that diverged.
+    lost = read_lost_seeds([*paths, *study_folders(paths)])
+    if not results and lost:
+        raise UsageError(f"{name} has no result, because it diverged: {when_they_diverged(lost)}.")
     if not results:
         raise UsageError(f"No *{SUFFIX} files in {name}. Run `bench eval` on it first.")
-    return name, results
+    return _Side(name, results, studies, lost)
 
 
 def _expanded(path: Path) -> list[Path]:
-    found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    usable = [own for own in found if own.is_dir() or own.name.endswith(SUFFIX if own != path else ".json")]
-    if not found:
-        raise UsageError(f"Nothing matches {path}.")
+    """Return the folders and result files that a path or a pattern names."""
+    if path.exists():
+        usable = [path] if path.is_dir() or path.suffix == ".json" else []
+    else:
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches:
+            raise UsageError(f"Nothing matches {path}.")
+        usable = [match for match in matches if match.is_dir() or match.name.endswith(SUFFIX)]
     if not usable:
         raise UsageError(f"{path} is not a result. Run `bench eval` on it, and give the folder that holds the result.")
     return usable
 
 
+def _shared_samples(sides: Sequence[_Side]) -> list[Result]:
+    """For each test set and threat, return a result that stands for the most examples that every side has met."""
+    results = [result for side in sides for result in side.results]
+    samples = {(result.data.sha256, result.threat.norm, result.threat.eps): result for result in results}
+    shared: list[Result] = []
+    for sample in sorted(samples.values(), key=lambda sample: (-sample.examples, sample.data.sha256)):
+        met_by_all = all(_reaches(side.results, sample) for side in sides)
+        if met_by_all and not any(_begins_with(longer, sample) for longer in shared):
+            shared.append(sample)
+    if not shared:
+        met = "; ".join(f"{side.name} has {listing(sorted(set(map(_about, side.results))), limit=4)}" for side in sides)
+        raise UsageError(
+            f"They share no test examples under one threat: {met}. Evaluate every seed with the same --n and threat."
+        )
+    return sorted(shared, key=lambda sample: (sample.data.name, sample.threat.norm, sample.threat.eps))
+
+
 def _about(result: Result) -> str:
     examples = f"{counted(result.examples, 'example')} of {result.data.name} (hash {result.data.sha256[:8]})"
-    return f"{examples} at {NORMS[result.threat.norm].symbol} ε = {radius(result.threat.eps)}"
+    return f"{examples} at {make_threat(result.threat.norm, result.threat.eps).label}"
 
 
 def _reaches(results: Sequence[Result], sample: Result) -> bool:
-    """Whether every model that met the sample's threat on its data did so on all of its examples."""
+    """Return whether every model that met the sample's threat on its data did so on all of its examples."""
     related = [result for result in results if _begins_with(result, sample) or _begins_with(sample, result)]
-    models = grouped(related, lambda result: result.model.sha256).values()
-    return bool(related) and all(any(_begins_with(result, sample) for result in own) for own in models)
+    models = {result.model.sha256 for result in related}
+    return bool(related) and models == {result.model.sha256 for result in related if _begins_with(result, sample)}
 
 
 def _begins_with(result: Result, sample: Result) -> bool:
+    """Return whether the result met the sample's threat, on examples of which the sample's are the first."""
     if (result.threat.norm, result.threat.eps) != (sample.threat.norm, sample.threat.eps):
         return False
     if result.examples <= sample.examples:
@@ -136,66 +166,88 @@ def _begins_with(result: Result, sample: Result) -> bool:
 
 
 def _compare_on(
-    sample: Result, sides: Sequence[Side], studies: Studies, attack: str | None, weights: bool
+    sample: Result, sides: Sequence[_Side], studies: Studies, attack: str | None, weights: bool
 ) -> ThreatComparisons:
-    sides = [(name, [result for result in results if _begins_with(result, sample)]) for name, results in sides]
+    sides = [replace(side, results=[r for r in side.results if _begins_with(r, sample)]) for side in sides]
     examples = _reached_by(attack, sides, sample.examples) if attack else sample.examples
-    rows = labelled([_row(name, [_cut(result, examples) for result in results]) for name, results in sides])
-    found, checkpoints = with_criterion([own for row in rows for own in row.checkpoints], examples, sample.threat.eps)
-    criterion = Criterion(attack, [attack] * is_attack(attack)) if attack else found
-    if criterion is None:
-        raise UsageError("No attack covers every shared example of all of them. Evaluate them with one --suite.")
-    labels, typed = Counter(row.label for row in rows), [name for name, _ in sides]
-    shown = [f"{name} ({place})" if typed.count(name) > 1 else name for place, name in enumerate(typed, start=1)]
-    seeds = iter(checkpoints)
-    rows = [
-        replace(row, checkpoints=[next(seeds) for _ in row.checkpoints], display_name=name * (labels[row.label] > 1))
-        for row, name in zip(rows, shown, strict=True)
-    ]
-    rows = with_studies(rows, studies, {})
-    comparisons = [Comparison(row, rows[0], criterion.key, len(rows) == 2, weights) for row in rows[1:]]
-    warnings = [
-        *sorted({result.data.note for _, results in sides for result in results} - {""}),
-        *_cautions(sides, rows),
-        *measurement_warnings(rows, criterion),
-        *([] if weights else fairness_warnings(rows, comparisons)),
-    ]
+    rows = labelled([_row(side, examples) for side in sides])
+    if not weights:
+        rows = [with_lost_seeds(row, side.lost) for row, side in zip(rows, sides, strict=True)]
+    criterion, rows = _judged_by(attack, rows, examples, sample.threat.eps)
+    control, *others = rows = with_studies(_named_apart(rows, sides), studies, {})
+    comparisons = [Comparison(row, control, criterion.key, len(others) == 1, weights) for row in others]
+    warnings = list(_warnings_on_arguments(sides, rows))
+    for study in distinct(comparison.study for comparison in comparisons):
+        warnings += cautions.attempt_warnings(study)
+    warnings += cautions.measurement_warnings(rows, criterion)
+    if not weights:
+        warnings += cautions.fairness_warnings(rows, comparisons)
+    warnings += sorted({result.data.note for side in sides for result in side.results} - {""})
     return ThreatComparisons(sample.data.name, sample.threat.norm, sample.threat.eps, criterion, comparisons, warnings)
 
 
-def _reached_by(attack: str, sides: Sequence[Side], examples: int) -> int:
-    for name, results in sides:
-        for own in merge(results):
-            if attack not in own.outcomes:
-                raise UsageError(f"{own.name} in {name} has not met {attack}. {guess_or_choices(attack, own.outcomes)}")
-            examples = min(examples, len(own.outcomes[attack]))
+def _reached_by(attack: str, sides: Sequence[_Side], examples: int) -> int:
+    """Count the examples that the attack reached in every model."""
+    for side in sides:
+        for checkpoint in merge(side.results):
+            if attack not in checkpoint.outcomes:
+                advice = guess_or_choices(attack, checkpoint.outcomes)
+                raise UsageError(f"{checkpoint.name} in {side.name} has not met {attack}. {advice}")
+            examples = min(examples, len(checkpoint.outcomes[attack]))
     return examples
 
 
 def _cut(result: Result, examples: int) -> Result:
-    return replace(result, outcomes={key: kept[:examples] for key, kept in result.outcomes.items()})
+    return replace(result, outcomes={key: outcomes[:examples] for key, outcomes in result.outcomes.items()})
 
 
-def _row(name: str, results: Sequence[Result]) -> Row:
-    checkpoints = merge(results)
+def _row(side: _Side, examples: int) -> Row:
+    """Make one row of a side's results. Outside checkpoints of one network count as its seeds."""
+    checkpoints = merge([_cut(result, examples) for result in side.results])
     rows = [row for row in make_rows(checkpoints) if not row.repeat]
-    networks = {(own.code.get("network") or own.model.arch, own.model.layout) for own in checkpoints}
-    weights = {own.model.sha256 for own in checkpoints}
-    if len(rows) > 1 and not any(row.runs for row in rows) and len(networks) == 1 and len(weights) == len(rows):
+    if len(rows) == 1:
+        return rows[0]
+    networks = {(seed.code.get("network") or seed.model.arch, seed.model.layout) for seed in checkpoints}
+    weights = {seed.model.sha256 for seed in checkpoints}
+    if not any(row.runs for row in rows) and len(networks) == 1 and len(weights) == len(rows):
         return Row(checkpoints, [f"and {len(checkpoints) - 1} more"])
-    if len(rows) > 1:
-        raise UsageError(
-            f"{name} holds several recipes: {listing([row.label for row in rows])}. Give a folder or a quoted pattern "
-            f"for each, or use `bench leaderboard {name} --baseline ROW`."
-        )
-    return rows[0]
+    raise UsageError(
+        f"{side.name} holds several recipes: {listing([row.label for row in rows])}. Give a folder or a quoted "
+        f"pattern for each, or use `bench leaderboard {side.name} --baseline ROW`."
+    )
 
 
-def _cautions(sides: Sequence[Side], rows: Sequence[Row]) -> Iterator[str]:
-    for row, (name, _) in zip(rows, sides, strict=True):
+def _judged_by(attack: str | None, rows: Sequence[Row], examples: int, eps: float) -> tuple[Criterion, list[Row]]:
+    """Return the criterion, which is the user's `attack` if there is one, and the rows with its outcomes."""
+    criterion, checkpoints = with_criterion([seed for row in rows for seed in row.checkpoints], examples, eps)
+    if attack == BEST_KNOWN:
+        met_by_all = set.intersection(*(set(checkpoint.outcomes) for checkpoint in checkpoints))
+        criterion = Criterion(attack, weakest_first(met_by_all))
+    elif attack:
+        criterion = Criterion(attack, [attack] if is_attack(attack) else [])
+    if criterion is None:
+        raise UsageError("No attack covers every shared example of all of them. Evaluate them with one --suite.")
+    seeds = iter(checkpoints)
+    rows = [replace(row, checkpoints=[next(seeds) for _ in row.checkpoints], criterion=criterion) for row in rows]
+    return criterion, rows
+
+
+def _named_apart(rows: Sequence[Row], sides: Sequence[_Side]) -> list[Row]:
+    """Rows that share a label go by what the user typed, and by their place if that is the same too."""
+    labels, typed = Counter(row.label for row in rows), Counter(side.name for side in sides)
+    named = []
+    for place, (row, side) in enumerate(zip(rows, sides, strict=True), start=1):
+        name = f"{side.name} ({place})" if typed[side.name] > 1 else side.name
+        named.append(replace(row, display_name=name) if labels[row.label] > 1 else row)
+    return named
+
+
+def _warnings_on_arguments(sides: Sequence[_Side], rows: Sequence[Row]) -> Iterator[str]:
+    for row, side in zip(rows, sides, strict=True):
         if row.flags:
-            yield f"{row.name} is flagged. {' '.join(flag.message for flag in row.flags)}"
+            scope = "" if row.doubts else ", for a figure that the verdict does not use"
+            yield f"{row.name} is flagged{scope}. {' '.join(flag.message for flag in row.flags)}"
         if not row.runs and len(row.checkpoints) > 1:
-            yield f"The {len(row.checkpoints)} outside checkpoints in {name} are taken as seeds of one recipe."
-    if any(recipe and len(own) > 1 for recipe, own in grouped(rows, lambda row: row.recipe).items()):
+            yield f"The {len(row.checkpoints)} outside checkpoints in {side.name} are taken as seeds of one recipe."
+    if any(recipe and len(same) > 1 for recipe, same in grouped(rows, lambda row: row.recipe).items()):
         yield "Some arguments are seeds of one recipe. To pool them, give one pattern in quotes, such as 'runs/at-*'."

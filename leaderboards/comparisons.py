@@ -3,26 +3,33 @@
 A comparison reads only its two rows and their study, so a pair has one interval wherever it is shown.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from bench.leaderboards.checkpoints import CLEAN, PGD
 from bench.leaderboards.differences import Contrast, Difference, Need, Sample, relative_drops
-from bench.leaderboards.rows import Row
+from bench.leaderboards.rows import DIVERGED_FLAG, Row
 from bench.leaderboards.selection import fits
 from bench.leaderboards.study import ERROR_RATE, FEWEST_SEEDS, ErrorRates, Study
-from bench.leaderboards.text import signed
+from bench.leaderboards.terms import remarks_on_terms, tuning_summary
+from bench.leaderboards.text import joined, large, signed
+from bench.records.result import Flag
 from bench.wording import counted
 
 VERDICTS = BETTER, WORSE, EQUIVALENT, UNDECIDED = "better", "worse", "equivalent", "not distinguishable"
-FLAGGED, TOO_FEW_SEEDS = "flagged", {1: "one seed", 2: "two seeds"}
-_RELATIONS = {BETTER: "than", WORSE: "than", EQUIVALENT: "to", UNDECIDED: "from"}
+# These are the obstacles to a verdict.
+FLAGGED, DIVERGED = "flagged", "seeds diverged"
+TOO_FEW_SEEDS = {1: "one seed", 2: "two seeds"}
+_PREPOSITIONS = {BETTER: "than", WORSE: "than", EQUIVALENT: "to", UNDECIDED: "from"}
 
 
 def verdict_on(low: float, high: float, gap: float) -> str:
-    if low > 0 or high < 0:
-        return BETTER if low > 0 else WORSE
+    if low > 0:
+        return BETTER
+    if high < 0:
+        return WORSE
     return EQUIVALENT if -gap <= low and high <= gap else UNDECIDED
 
 
@@ -30,82 +37,41 @@ def verdict_on(low: float, high: float, gap: float) -> str:
 class Comparison:
     row: Row
     control: Row
-    attack: str  # the key of the outcomes that the verdict is about
-    alone: bool = False  # the only question asked, which needs no plan to have the whole error rate
-    weights_only: bool = False  # compare runs as fixed weights too
+    attack: str  # The key of the outcomes that the verdict is about.
+    alone: bool = False  # It is the only question asked, so it needs no plan to have the whole error rate.
+    weights_only: bool = False  # Runs are compared as fixed weights too.
+
+    # The plan.
 
     @cached_property
     def study(self) -> Study:
+        """Return the study that holds both rows, preferring one that plans this pair."""
         shared = [study for study in self.row.studies if study in self.control.studies]
-        return next(filter(self._plans, shared), shared[0] if shared else Study())
+        planning = [study for study in shared if self._words_in(study)]
+        return (planning or shared or [Study()])[0]
 
     @cached_property
     def planned_as(self) -> tuple[str, str] | None:
         """Return the plan's words for the row and for its baseline, if the plan has this pair."""
-        return self._plans(self.study)
+        return self._words_in(self.study)
 
     @property
     def planned(self) -> bool:
         return self.planned_as is not None
 
     @property
-    def needs_trials(self) -> bool:
-        return self.verdict == UNDECIDED and verdict_on(*self.contrast.without_headroom, self.study.gap) != UNDECIDED
-
-    @property
     def exploratory(self) -> bool:
-        return not self.planned and (bool(self.study.planned or self.study.earlier_attempts) or not self.alone)
+        is_only_question = self.alone and not self.study.planned and not self.study.earlier_attempts
+        return not self.planned and not is_only_question
 
-    @cached_property
-    def sides(self) -> tuple[Row, Row]:
-        """A planned pair is compared on the seeds that both have, so a side that stopped early keeps its verdict."""
-        rows = self.row, self.control
-        shared = set.intersection(*({own.seed for own in row.checkpoints} for row in rows))
-        if not self.planned or len(shared) < FEWEST_SEEDS or self.row.seeds == self.control.seeds:
-            return rows
-        row, control = (replace(r, checkpoints=[own for own in r.checkpoints if own.seed in shared]) for r in rows)
-        return row, control
+    def _words_in(self, study: Study) -> tuple[str, str] | None:
+        for pair in study.planned:
+            for row_words, control_words in (pair, pair[::-1]):
+                if fits(row_words, self.row, study) and fits(control_words, self.control, study):
+                    return row_words, control_words
+        return None
 
-    @cached_property
-    def _recipes(self) -> list[Row]:
-        return [side for side in self.sides if not self.weights_only and (side.runs or side.checkpoints[1:])]
-
-    @property
-    def of_weights(self) -> bool:
-        """About these very weights, with no claim about how they were trained."""
-        return not self._recipes
-
-    @cached_property
-    def seeds(self) -> int:
-        return min((len(side.checkpoints) for side in self._recipes), default=1)
-
-    @property
-    def obstacle(self) -> str:
-        """Why there can be no verdict, if there cannot."""
-        if self.row.flags or self.control.flags:
-            return FLAGGED
-        return "" if self.of_weights else TOO_FEW_SEEDS.get(self.seeds, "")
-
-    @cached_property
-    def contrast(self) -> Contrast:
-        return self._contrast(*(side.sample(self.attack, fixed=side not in self._recipes) for side in self.sides))
-
-    @cached_property
-    def clean(self) -> Difference:
-        """It carries no verdict, so its interval is a plain one."""
-        treated, control = (side.sample(CLEAN, fixed=side not in self._recipes) for side in self.sides)
-        return Contrast(treated, control, ErrorRates(ERROR_RATE, ERROR_RATE)).difference
-
-    @cached_property
-    def overfit(self) -> Difference | None:
-        """In points of Overfit, if every seed has one."""
-        samples = [self._overfit_sample(side) for side in self.sides]
-        return self._contrast(samples[0], samples[1]).difference if samples[0] and samples[1] else None
-
-    @property
-    def overfit_verdict(self) -> str | None:
-        """`better` is less Overfit."""
-        return self._verdict(-self.overfit.high, -self.overfit.low) if self.overfit else None
+    # The evidence.
 
     @property
     def name(self) -> str:
@@ -114,6 +80,49 @@ class Comparison:
     @property
     def baseline(self) -> str:
         return self.control.name
+
+    @cached_property
+    def sides(self) -> tuple[Row, Row]:
+        """A planned pair is compared on the seeds that both have, so a side that stopped early keeps its verdict."""
+        shared = set(self.row.seeds) & set(self.control.seeds)
+        if not self.planned or len(shared) < FEWEST_SEEDS or self.row.seeds == self.control.seeds:
+            return self.row, self.control
+
+        def on_shared_seeds(row: Row) -> Row:
+            return replace(row, checkpoints=[checkpoint for checkpoint in row.checkpoints if checkpoint.seed in shared])
+
+        return on_shared_seeds(self.row), on_shared_seeds(self.control)
+
+    @cached_property
+    def _recipes(self) -> list[Row]:
+        """List the sides that stand for a way of training, and so have seed noise. The others are fixed weights."""
+        if self.weights_only:
+            return []
+        return [side for side in self.sides if side.runs or len(side.checkpoints) > 1]
+
+    @property
+    def of_weights(self) -> bool:
+        """Return whether the verdict is about these very weights, with no claim about how they were trained."""
+        return not self._recipes
+
+    @cached_property
+    def seeds(self) -> int:
+        return min((len(side.checkpoints) for side in self._recipes), default=1)
+
+    @cached_property
+    def contrast(self) -> Contrast:
+        return Contrast(*self._samples(self.attack), self._error_rates)
+
+    @cached_property
+    def clean(self) -> Difference:
+        """Clean accuracy carries no verdict, so its interval is a plain one."""
+        return Contrast(*self._samples(CLEAN), ErrorRates(ERROR_RATE, ERROR_RATE)).difference
+
+    @cached_property
+    def overfit(self) -> Difference | None:
+        """Return the difference in points of Overfit, if every seed has that figure."""
+        treated, control = (self._overfit_sample(side) for side in self.sides)
+        return Contrast(treated, control, self._error_rates).difference if treated and control else None
 
     @property
     def robust(self) -> Difference:
@@ -140,80 +149,187 @@ class Comparison:
         return [side.scores[CLEAN].mean for side in self.sides]
 
     @property
+    def _error_rates(self) -> ErrorRates:
+        return self.study.error_rates(self.seeds, planned=self.planned)
+
+    def _samples(self, attack: str) -> tuple[Sample, Sample]:
+        treated, control = (side.sample(attack, fixed=side not in self._recipes) for side in self.sides)
+        return treated, control
+
+    def _overfit_sample(self, side: Row) -> Sample | None:
+        examples = self.contrast.examples
+        at_chosen_epoch = [checkpoint.outcomes.get(PGD, "") for checkpoint in side.checkpoints]
+        at_last_epoch = [(run.last_outcomes or "")[:examples] for run in side.runs]
+        if len(at_last_epoch) < len(at_chosen_epoch):
+            return None
+        if any(len(outcomes) != examples for outcomes in at_chosen_epoch + at_last_epoch):
+            return None
+        return Sample(relative_drops(at_chosen_epoch, at_last_epoch), side.seeds if side in self._recipes else ())
+
+    # The verdict.
+
+    @property
+    def obstacle(self) -> str:
+        """Say why there can be no verdict. It is empty if there can be one."""
+        return self._obstacle(self.low, self.high, [*self.row.doubts, *self.control.doubts])
+
+    @property
+    def blocked(self) -> bool:
+        """Return whether there is an obstacle that no further seeds or trials would remove."""
+        return self.obstacle in (FLAGGED, DIVERGED)
+
+    @property
     def verdict(self) -> str:
-        return self._verdict(self.low, self.high)
+        return f"no verdict: {self.obstacle}" if self.obstacle else verdict_on(self.low, self.high, self.study.gap)
 
     @property
     def decided(self) -> bool:
         return self.verdict in (BETTER, WORSE, EQUIVALENT)
+
+    @property
+    def overfit_verdict(self) -> str | None:
+        """Judge Overfit, of which less is `better`. It is measured under PGD, so a flag on PGD prevents a verdict."""
+        if not self.overfit:
+            return None
+        low, high = -self.overfit.high, -self.overfit.low
+        doubts = [flag for flag in [*self.row.flags, *self.control.flags] if flag.doubts(PGD)]
+        obstacle = self._obstacle(low, high, doubts)
+        return f"no verdict: {obstacle}" if obstacle else verdict_on(low, high, self.study.gap)
+
+    def _obstacle(self, low: float, high: float, doubts: Sequence[Flag]) -> str:
+        if any(flag.code != DIVERGED_FLAG for flag in doubts):
+            return FLAGGED
+        if self.of_weights:
+            return ""
+        # Survivors flatter their side. So a side that lost seeds can still be found worse, but nothing else.
+        if (self.row.lost and high >= 0) or (self.control.lost and low <= 0):
+            return DIVERGED
+        return TOO_FEW_SEEDS.get(self.seeds, "")
+
+    # What would settle an open question.
 
     @cached_property
     def needs(self) -> list[Need]:
         return self.contrast.needs(self.study.gap) if self.verdict == UNDECIDED else []
 
     @property
-    def to_settle(self) -> str:
-        def more(need: Need) -> str:
-            seeds = [counted(need.seeds, "seed")] * (need.seeds > self.contrast.seeds)
-            return " and ".join(seeds + [counted(need.examples, "example")] * (need.examples > self.contrast.examples))
+    def needs_trials(self) -> bool:
+        """Return whether the question is open only because of what more tuning might give a side."""
+        return bool(self._sides_to_tune)
 
-        easiest = max(abs(self.difference), self.study.gap - abs(self.difference))
-        larger = [f" (for a gap of {need.gap:.1f})" for need in self.needs[:1] if need.gap > easiest]
-        return " or ".join(map(more, self.needs)) + "".join(larger)
+    @property
+    def _sides_to_tune(self) -> list[Row]:
+        if self.verdict != UNDECIDED:
+            return []
+        apart_from_tuning = verdict_on(*self.contrast.without_headroom, self.study.gap)
+        could_overturn = {BETTER: [self.control], WORSE: [self.row], EQUIVALENT: [self.row, self.control]}
+        return [side for side in could_overturn.get(apart_from_tuning, []) if side.headroom]
+
+    @property
+    def to_settle(self) -> str:
+        """Say what an open question needs. It is empty for any other."""
+        if self.verdict != UNDECIDED:
+            return ""
+        if self.needs_trials:
+            return f"more trials of {joined([side.name for side in self._sides_to_tune])}"
+        if not self.needs:
+            return "far more examples" if self.of_weights else "far more seeds and examples"
+        options = " or ".join(map(self._in_words, self.needs))
+        easiest_gap = max(abs(self.difference), self.study.gap - abs(self.difference))
+        if self.needs[0].gap > easiest_gap:
+            return f"{options} (for a gap of {self.needs[0].gap:.1f})"
+        return options
+
+    def _in_words(self, need: Need) -> str:
+        amounts = []
+        if need.seeds > self.contrast.seeds:
+            short = [side.name for side in self._recipes if len(side.checkpoints) < need.seeds]
+            amounts.append(f"{counted(need.seeds, 'seed')} of {short[0] if len(short) == 1 else 'each'}")
+        if need.examples > self.contrast.examples:
+            amounts.append(counted(need.examples, "example"))
+        return " and ".join(amounts)
+
+    # In words.
 
     @property
     def finding(self) -> str:
-        """The verdict and its interval, in one sentence."""
-        interval, gap = f"{signed(self.difference)} points ({signed(self.low)} to {signed(self.high)})", self.study.gap
+        """State the verdict and its interval in one sentence, with whatever must not be left out of a quotation."""
+        interval = f"{signed(self.difference)} points ({signed(self.low)} to {signed(self.high)})"
         if self.obstacle:
-            return f"{self.name} against {self.baseline}: {interval}, {self.verdict}."
-        remarks = {
-            f"within the gap of ±{gap:g}": max(self.high, -self.low) <= gap,
-            "for these very weights": self.of_weights,
-            "exploratory": self.exploratory,
-        }
-        said = "".join(f", {remark}" for remark, applies in remarks.items() if applies)
-        return f"{self.name} is {self.verdict} {_RELATIONS[self.verdict]} {self.baseline}: {interval}{said}."
+            claim = f"{self.name} against {self.baseline}: {interval}, {self.verdict}"
+        else:
+            claim = f"{self.name} is {self.verdict} {_PREPOSITIONS[self.verdict]} {self.baseline}: {interval}"
+            claim = ", ".join([claim, *self._scope()])
+        return "; ".join([claim, *self._caveats()]) + "."
 
     @property
     def sentence(self) -> str:
-        """The finding, with both rows' accuracies and what would settle an open question."""
-        levels = {"Robust": self.accuracies, "clean": self.clean_accuracies}
-        parts = [self.finding]
+        """State the finding, both sides' accuracies and costs, and what would settle an open question."""
+        sentences = [self.finding]
         if self.attack != CLEAN:
-            parts.append("; ".join(f"{kind} {a:.2f}% against {b:.2f}%" for kind, (a, b) in levels.items()) + ".")
-        parts += ["Train three seeds of each."] * (self.obstacle in TOO_FEW_SEEDS.values())
-        parts += [f"About {self.to_settle} would settle it."] * bool(self.needs)
-        return " ".join(parts)
+            robust, clean = (
+                f"{first:.2f}% against {second:.2f}%" for first, second in (self.accuracies, self.clean_accuracies)
+            )
+            sentences.append(f"Robust {robust}; clean {clean}.")
+        if self.row.passes and self.control.passes:
+            sentences.append(
+                f"One training takes {large(self.row.passes)} passes against {large(self.control.passes)}."
+            )
+        if self.obstacle in TOO_FEW_SEEDS.values():
+            sentences.append("Train three seeds of each.")
+        elif self.needs and not self.needs_trials:
+            sentences.append(f"About {self.to_settle} would settle it.")
+        elif self.to_settle:
+            sentences.append(f"It would take {self.to_settle} to settle it.")
+        return " ".join(sentences)
+
+    def _scope(self) -> Iterator[str]:
+        if max(self.high, -self.low) <= self.study.gap:
+            yield f"within the gap of ±{self.study.gap:g}"
+        if self.of_weights:
+            yield "for these very weights"
+        if self.exploratory:
+            yield "exploratory"
+        if self.planned and self.study.spent_attempts:
+            yield f"allowing for {counted(len(self.study.spent_attempts), 'earlier attempt')}"
+
+    def _caveats(self) -> Iterator[str]:
+        if self.attack != CLEAN:
+            if self.verdict == BETTER and self.clean.high < 0:
+                yield f"{self.name} pays for it with {-self.clean.mean:.2f} points of clean accuracy"
+            if self.verdict == WORSE and self.clean.low > 0:
+                yield f"{self.baseline} pays for its lead with {self.clean.mean:.2f} points of clean accuracy"
+        if self.of_weights:
+            return
+        for side in (self.row, self.control):
+            if side.lost:
+                seeds = len(side.lost) + len(side.checkpoints)
+                yield f"{len(side.lost)} of the {seeds} seeds of {side.name} diverged, and the figures leave that out"
+        yield from remarks_on_terms(self.row, self.control)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("name", "baseline", "attack", "difference", "low", "high", "verdict", "of_weights", "sentence")
-        return {name: getattr(self, name) for name in (*names, "exploratory")} | {
+        rows = (self.row, self.control)
+        return {
+            "name": self.name,
+            "baseline": self.baseline,
+            "attack": self.attack,
+            "difference": self.difference,
+            "low": self.low,
+            "high": self.high,
+            "verdict": self.verdict,
+            "of_weights": self.of_weights,
+            "sentence": self.sentence,
+            "exploratory": self.exploratory,
             "gap": self.study.gap,
             "seeds": len(self.sides[0].checkpoints),
             "baseline_seeds": len(self.sides[1].checkpoints),
             "examples": self.contrast.examples,
-            "clean": vars(self.clean),
-            "overfit": self.overfit and vars(self.overfit) | {"verdict": self.overfit_verdict},
-            "to_settle": list(map(vars, self.needs)),
+            "clean": asdict(self.clean),
+            "overfit": asdict(self.overfit) | {"verdict": self.overfit_verdict} if self.overfit else None,
+            "to_settle": [asdict(need) for need in self.needs],
+            "needs_trials": self.needs_trials,
+            "earlier_attempts": len(self.study.spent_attempts) if self.planned else 0,
+            "diverged": {row.name: [run.seed for run in row.lost] for row in rows},
+            "tuning": {row.name: tuning_summary(row) for row in rows},
+            "passes": {row.name: row.passes for row in rows},
         }
-
-    def _plans(self, study: Study) -> tuple[str, str] | None:
-        for pair in study.planned:
-            for row_words, control_words in (pair, pair[::-1]):
-                if fits(row_words, self.row, study) and fits(control_words, self.control, study):
-                    return row_words, control_words
-        return None
-
-    def _verdict(self, low: float, high: float) -> str:
-        return f"no verdict: {self.obstacle}" if self.obstacle else verdict_on(low, high, self.study.gap)
-
-    def _contrast(self, treated: Sample, control: Sample) -> Contrast:
-        return Contrast(treated, control, self.study.error_rates(self.seeds, planned=self.planned))
-
-    def _overfit_sample(self, side: Row) -> Sample | None:
-        chosen = [own.outcomes.get(PGD, "") for own in side.checkpoints]
-        last = [(run.last_outcomes or "")[: self.contrast.examples] for run in side.runs]
-        if len(last) < len(chosen) or any(len(kept) != self.contrast.examples for kept in chosen + last):
-            return None
-        return Sample(relative_drops(chosen, last), side.seeds if side in self._recipes else ())

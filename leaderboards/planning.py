@@ -26,11 +26,13 @@ from bench.leaderboards.study import (
     study_in,
     write_history,
 )
-from bench.leaderboards.text import setting
+from bench.leaderboards.text import assignments
 from bench.records.paths import without_folders
 from bench.records.result import Result
 from bench.records.store import SUFFIX, read_result
 from bench.wording import counted
+
+_HASH_DIGITS = 16
 
 
 def adopt_plan(folder: Path, plan: Study, retuned: Collection[str] = ()) -> list[Path]:
@@ -99,8 +101,8 @@ def _attempt(board: Board, pair: Comparison) -> Attempt:
 
 
 def _contestant(words: str, row: Row) -> Contestant:
-    tuned = ", ".join(f"{key}={setting(key, value)}" for key, value in sorted(row.tuned.items()))
-    return Contestant(words, [checkpoint.model.sha256[:16] for checkpoint in row.checkpoints], tuned)
+    tuned = ", ".join(assignments(row.tuned))
+    return Contestant(words, [checkpoint.model.sha256[:_HASH_DIGITS] for checkpoint in row.checkpoints], tuned)
 
 
 def _goes_on_with(later: Attempt, earlier: Attempt) -> bool:

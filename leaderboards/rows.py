@@ -1,8 +1,8 @@
-"""Rows: the seeds of one training recipe, or one outside checkpoint, each labelled by what sets it apart."""
+"""Rows: the seeds of one training recipe, or one outside checkpoint."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 from bench.leaderboards.checkpoints import (
     AUTOATTACK,
     CLEAN,
+    SHORT_HASH,
     Checkpoint,
+    Criterion,
     Protocol,
     Recipe,
     Settings,
@@ -19,28 +21,29 @@ from bench.leaderboards.checkpoints import (
     weakest_first,
 )
 from bench.leaderboards.differences import Sample
+from bench.leaderboards.labels import describe, recipe_title
+from bench.leaderboards.lost_seeds import LostSeed, when_they_diverged
 from bench.leaderboards.study import Study
-from bench.leaderboards.text import digest, method_name, setting, slug
-from bench.plugins.naming import plugin_in
+from bench.leaderboards.text import digest, setting, slug
+from bench.methods import method_named, outer_named
 from bench.records.identity import CODE
 from bench.records.intervals import Score, Spread, score, spread
 from bench.records.result import Flag, TrainingInfo
 from bench.records.tuning import SearchInfo
 
-THREAT = {"norm", "eps", "step", "steps", "other_threats", "eps_warmup"}
-METHODS_OWN = ("kl_weight", "awp_", "fat_", "ft_", "nft_")  # the starts of settings that only some methods read
-SHAPES_DATA = ("train_size", "val_size", "val_share", "label_noise", "extra_data", "image_size")
-_NAMED_APART = {"method", "outer", "inner", "extra_data", "data_sha256"}
+DIVERGED_FLAG = "diverged"
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    checkpoints: list[Checkpoint]  # one per seed
-    details: list[str]  # what tells it from the board's other rows
-    repeat: bool = False  # further weights of a seed that another row counts
+    checkpoints: list[Checkpoint]  # There is one for each seed.
+    details: list[str]  # The phrases that tell it from the board's other rows.
+    repeat: bool = False  # It holds further weights of a seed that another row counts.
     rank: int | None = None
     display_name: str = ""
-    studies: list[Study] = field(default_factory=list)  # of the folders that hold its results
+    studies: list[Study] = field(default_factory=list)  # Those of the folders that hold its results.
+    lost: list[LostSeed] = field(default_factory=list)  # Its seeds that diverged, and so have no checkpoint.
+    criterion: Criterion | None = None  # The figure by which it is ranked and compared.
 
     @property
     def recipe(self) -> Recipe:
@@ -52,15 +55,17 @@ class Row:
 
     @property
     def method(self) -> str:
-        return method_name(str(self.settings["method"])) if "method" in self.settings else self.checkpoints[0].name
+        if "method" not in self.settings:
+            return self.checkpoints[0].name
+        return method_named(str(self.settings["method"])).title
 
     @property
     def outer(self) -> str:
-        return method_name(str(self.settings.get("outer", "")))
+        return outer_named(str(self.settings.get("outer", ""))).title
 
     @property
     def is_clipped(self) -> bool:
-        return self.settings.get("outer") in ("engm", "engm-fast")
+        return outer_named(str(self.settings.get("outer", ""))).clips
 
     @property
     def suffix(self) -> str:
@@ -68,7 +73,7 @@ class Row:
 
     @cached_property
     def label(self) -> str:
-        return self.method + (f" + {self.outer}" if self.outer else "") + self.suffix
+        return (recipe_title(self.settings) if "method" in self.settings else self.method) + self.suffix
 
     @property
     def name(self) -> str:
@@ -80,32 +85,38 @@ class Row:
 
     @cached_property
     def runs(self) -> list[TrainingInfo]:
-        return [seed.training for seed in self.checkpoints if seed.training]
+        return [checkpoint.training for checkpoint in self.checkpoints if checkpoint.training]
 
     @property
     def seeds(self) -> list[Any]:
-        return [own.seed for own in self.checkpoints]
+        return [checkpoint.seed for checkpoint in self.checkpoints]
 
     @cached_property
     def _samples(self) -> dict[tuple[str, bool], Sample]:
         return {}
 
     def sample(self, attack: str, *, fixed: bool) -> Sample:
+        """Return its outcomes for a comparison. As `fixed` weights, it has no seed noise and no more to gain."""
         if (attack, fixed) not in self._samples:
-            outcomes = [own.outcomes[attack] for own in self.checkpoints]
-            headroom = self.search.headroom if self.search and not fixed and attack != CLEAN else None
+            outcomes = [checkpoint.outcomes[attack] for checkpoint in self.checkpoints]
+            # On a board without an attack, clean accuracy is what was tuned for.
+            is_tuned_for = attack != CLEAN or (self.criterion is not None and self.criterion.key == CLEAN)
+            headroom = self.headroom if is_tuned_for and not fixed else 0
+            was_spread = bool(self.search and self.search.spread and self.search.trials > 1)
             seeds = () if fixed else self.seeds
-            self._samples[attack, fixed] = Sample(outcomes, seeds, tuned=self.spreads_seeds, headroom=headroom or 0)
+            self._samples[attack, fixed] = Sample(outcomes, seeds, tuned=was_spread, headroom=headroom)
         return self._samples[attack, fixed]
 
-    @property
+    @cached_property
     def search(self) -> SearchInfo | None:
-        return next((run.search for run in self.runs if run.search), None)
+        """Return the record of its tuning. If tuning went on between seeds, the latest record has the most trials."""
+        searches = [run.search for run in self.runs if run.search]
+        return max(searches, key=lambda search: search.trials, default=None)
 
     @property
-    def spreads_seeds(self) -> bool:
-        """Whether its search carried the doubt that it left into the seeds, as that of `bench versus` does."""
-        return bool(self.search and self.search.spread and self.search.trials > 1)
+    def headroom(self) -> float:
+        """Return the points that more tuning might still give it."""
+        return (self.search and self.search.headroom) or 0
 
     @property
     def tuned(self) -> Settings:
@@ -113,17 +124,33 @@ class Row:
 
     @property
     def tuned_values(self) -> dict[str, list[Any]]:
-        """Each tuned setting's value, or its values where the seeds are spread over several."""
-        chosen = [run.search.chosen for run in self.runs if run.search]
-        return {key: list({repr(own.get(key)): own.get(key) for own in chosen}.values()) for key in sorted(self.tuned)}
+        """List the values of each tuned setting. Only seeds that were spread over settings have several."""
+        choices = [run.search.chosen for run in self.runs if run.search]
+        values = {key: [chosen.get(key) for chosen in choices] for key in sorted(self.tuned)}
+        return {key: [same[0] for same in grouped(values[key], repr).values()] for key in values}
 
     @cached_property
     def flags(self) -> list[Flag]:
-        return list(dict.fromkeys(flag for seed in self.checkpoints for flag in seed.flags))
+        """List every reason to doubt one of its figures."""
+        flags = list(dict.fromkeys(flag for checkpoint in self.checkpoints for flag in checkpoint.flags))
+        if self.lost:
+            message = (
+                f"{len(self.lost)} of its {len(self.lost) + len(self.checkpoints)} seeds diverged "
+                f"({when_they_diverged(self.lost)}), so its figures describe only the survivors."
+            )
+            flags.append(Flag(DIVERGED_FLAG, message))
+        return flags
+
+    @property
+    def doubts(self) -> list[Flag]:
+        """List the flags that concern the figure by which it is ranked. Only these cost it its rank."""
+        if self.criterion is None:
+            return self.flags
+        return [flag for flag in self.flags if flag.doubts_best_of(self.criterion.attacks)]
 
     @property
     def autoattack_standard(self) -> bool:
-        return all(seed.autoattack_standard for seed in self.checkpoints)
+        return all(checkpoint.autoattack_standard for checkpoint in self.checkpoints)
 
     @property
     def overfit(self) -> Spread | None:
@@ -137,166 +164,127 @@ class Row:
     def training_seconds(self) -> Spread | None:
         return spread([run.seconds for run in self.runs])
 
+    @property
+    def passes(self) -> int | None:
+        """Return the mean cost of one training, in passes of one example through the network, if it is known."""
+        known = [run.passes for run in self.runs if run.passes]
+        return round(sum(known) / len(known)) if known else None
+
     @cached_property
     def scores(self) -> dict[str, Score]:
-        """Each attack that ran, on the examples that it reached in every seed it ran on."""
-        attacks = sorted({attack for seed in self.checkpoints for attack in seed.outcomes})
-        ran = {attack: [e.outcomes[attack] for e in self.checkpoints if attack in e.outcomes] for attack in attacks}
-        return {attack: score([kept[: min(map(len, ran[attack]))] for kept in ran[attack]]) for attack in attacks}
+        """Score each attack on the examples that it reached in every seed on which it ran."""
+        scores = {}
+        for attack in sorted({attack for checkpoint in self.checkpoints for attack in checkpoint.outcomes}):
+            by_seed = [checkpoint.outcomes[attack] for checkpoint in self.checkpoints if attack in checkpoint.outcomes]
+            reached = min(map(len, by_seed))
+            scores[attack] = score([outcomes[:reached] for outcomes in by_seed])
+        return scores
 
     def protocols(self, attack: str) -> set[Protocol]:
-        return {seed.protocols[attack] for seed in self.checkpoints if attack in seed.protocols}
+        return {checkpoint.protocols[attack] for checkpoint in self.checkpoints if attack in checkpoint.protocols}
 
     def departures(self, attack: str) -> str:
-        return "; ".join(sorted(str(way) for way in self.protocols(attack) if way))
+        return "; ".join(sorted(str(protocol) for protocol in self.protocols(attack) if protocol))
 
     def differing(self, other: "Row") -> set[str]:
-        """The settings in which the recipes differ, apart from those that either tuned."""
+        """Return the settings in which the two recipes differ, apart from those that either tuned."""
         keys = {key for key, _ in self.recipe ^ other.recipe} - self.tuned.keys() - other.tuned.keys()
         return {key.removeprefix(CODE).partition(".")[0] for key in keys}
 
     def score_on(self, attack: str, examples: int) -> Score | None:
-        """Accuracy on the first examples, over the seeds on which the attack went that far."""
-        outcomes = [seed.outcomes.get(attack, "")[:examples] for seed in self.checkpoints]
-        complete = [kept for kept in outcomes if len(kept) == examples]
+        """Score the first examples, over the seeds on which the attack went that far."""
+        by_seed = [checkpoint.outcomes.get(attack, "")[:examples] for checkpoint in self.checkpoints]
+        complete = [outcomes for outcomes in by_seed if len(outcomes) == examples]
         return score(complete) if complete else None
 
     def subset(self, examples: int) -> dict[str, Score]:
-        """If AutoAttack saw fewer than all these examples: each attack on the seeds and examples that it saw."""
-        seeds = [own for own in self.checkpoints if 0 < len(own.outcomes.get(AUTOATTACK, "")) < examples]
+        """If AutoAttack saw fewer than all these examples, score each attack on the seeds and examples that it saw."""
+        seeds = [seed for seed in self.checkpoints if 0 < len(seed.outcomes.get(AUTOATTACK, "")) < examples]
         if not seeds:
             return {}
-        seen, row = min(len(own.outcomes[AUTOATTACK]) for own in seeds), replace(self, checkpoints=seeds)
+        seen, row = min(len(seed.outcomes[AUTOATTACK]) for seed in seeds), replace(self, checkpoints=seeds)
         return {key: found for key in [CLEAN, *weakest_first(row.scores)] if (found := row.score_on(key, seen))}
 
 
 def make_rows(checkpoints: Sequence[Checkpoint]) -> list[Row]:
-    recipes = grouped(checkpoints, _shared_by_seeds)
-    rows = [Row([checkpoint], []) for checkpoint in recipes.pop(frozenset(), [])]
-    further = []
-    for same in recipes.values():
-        by_seed = grouped(same, lambda checkpoint: str(checkpoint.seed))
+    """Group checkpoints into rows, each with a label that no other has."""
+    by_recipe = grouped(checkpoints, _shared_by_seeds)
+    rows = [Row([outside], []) for outside in by_recipe.pop(frozenset(), [])]
+    repeats = []
+    for of_one_recipe in by_recipe.values():
+        by_seed = grouped(of_one_recipe, lambda checkpoint: str(checkpoint.seed))
         seeds = [by_seed[seed] for seed in sorted(by_seed, key=lambda seed: (len(seed), seed))]
         rows.append(Row([first for first, *_ in seeds], []))
-        further += [checkpoint for _, *others in seeds for checkpoint in others]
+        repeats += [checkpoint for _, *others in seeds for checkpoint in others]
     rows = labelled(rows)
     details = {_shared_by_seeds(row.checkpoints[0]): row.details for row in rows}
-    for checkpoint in further:
+    for checkpoint in repeats:
         assert checkpoint.training
         which = [f"seed {checkpoint.seed}", f"epoch {checkpoint.training.epoch}", _weights(checkpoint)]
         rows.append(Row([checkpoint], details[_shared_by_seeds(checkpoint)] + which, repeat=True))
-    for tell in _TELLING_APART:
-        for alike in grouped(range(len(rows)), lambda place: rows[place].label).values():
-            if len(set(marks := [tell(rows[place].checkpoints[0]) for place in alike])) > 1:
-                for place, mark in zip(alike, marks, strict=True):
-                    rows[place] = replace(rows[place], details=[*rows[place].details, mark])
+    for mark_of in _LAST_RESORTS:
+        rows = _told_apart(rows, mark_of)
     return rows
 
 
-def _shared_by_seeds(checkpoint: Checkpoint) -> Recipe:
-    """The recipe. Where a search spread a row's seeds over several settings, that choice stands for them."""
-    search = checkpoint.training and checkpoint.training.search
-    if not search or len(among := search.spread or []) < 2:
-        return checkpoint.recipe
-    varied = {key for settings in among for key in settings}
-    rest = frozenset(item for item in checkpoint.recipe if item[0] not in varied)
-    return rest | {("spread", json.dumps([among, search.seeds], sort_keys=True))}
-
-
 def labelled(rows: Sequence[Row]) -> list[Row]:
-    """Values that a search chose join a label only where it would otherwise equal another."""
+    """Give each trained row its details. Tuned values join a label only where it would otherwise equal another."""
     trained = [row for row in rows if row.runs]
-    examples = [max(row.checkpoints, key=lambda own: bool(own.training and own.training.search)) for row in trained]
-    short = [replace(row, details=details) for row, details in zip(trained, _describe(examples), strict=True)]
-    uses = Counter(row.label for row in short)
-    full = _describe(examples, in_full=True) if len(uses) < len(short) else [[]] * len(short)
-    named = (row if uses[row.label] == 1 else replace(row, details=own) for row, own in zip(short, full, strict=True))
-    return [next(named) if row.runs else row for row in rows]
+    examples = [_typical_checkpoint(row) for row in trained]
+    details = dict(zip(trained, describe(examples), strict=True))
+    labels = {row: replace(row, details=details[row]).label for row in trained}
+    uses = Counter(labels.values())
+    if len(uses) < len(trained):
+        in_full = dict(zip(trained, describe(examples, in_full=True), strict=True))
+        details |= {row: in_full[row] for row in trained if uses[labels[row]] > 1}
+    return [replace(row, details=details[row]) if row.runs else row for row in rows]
+
+
+def with_lost_seeds(row: Row, lost: Sequence[LostSeed]) -> Row:
+    """Add the seeds of its recipe that diverged. One whose best epoch was evaluated all the same counts as usual."""
+    if row.repeat:
+        return row
+    missing = {
+        run.seed: run for run in lost if run.seed not in row.seeds and run.shares_recipe_with(row.checkpoints[0])
+    }
+    return replace(row, lost=[missing[seed] for seed in sorted(missing)])
+
+
+def _typical_checkpoint(row: Row) -> Checkpoint:
+    """Prefer a seed that has the record of the row's tuning."""
+    tuned = [checkpoint for checkpoint in row.checkpoints if checkpoint.training and checkpoint.training.search]
+    return (tuned or row.checkpoints)[0]
+
+
+def _shared_by_seeds(checkpoint: Checkpoint) -> Recipe:
+    """Return the recipe. Where seeds were spread over several settings, the list of those stands for their values."""
+    search = checkpoint.training and checkpoint.training.search
+    if not search or not search.spread or len(search.spread) < 2:
+        return checkpoint.recipe
+    varied = {key for settings in search.spread for key in settings}
+    rest = frozenset((key, value) for key, value in checkpoint.recipe if key not in varied)
+    return rest | {("spread", json.dumps([search.spread, search.seeds], sort_keys=True))}
+
+
+def _told_apart(rows: Sequence[Row], mark_of: Callable[[Checkpoint], str]) -> list[Row]:
+    """Add a mark to rows that share a label, if their marks differ."""
+    marks = {}
+    for alike in grouped(rows, lambda row: row.label).values():
+        found = {row: mark_of(row.checkpoints[0]) for row in alike}
+        if len(set(found.values())) > 1:
+            marks.update(found)
+    return [replace(row, details=[*row.details, marks[row]]) if row in marks else row for row in rows]
 
 
 def _weights(checkpoint: Checkpoint) -> str:
     return f"weights {checkpoint.model.sha256[:8]}"
 
 
-_TELLING_APART: list[Callable[[Checkpoint], str]] = [
+_LAST_RESORTS: list[Callable[[Checkpoint], str]] = [
     _weights,
-    lambda own: f"layout {own.model.layout or 'as given'}",
-    lambda own: f"normalisation {own.model.normalization}",
-    lambda own: setting("arch", own.model.arch),
-    lambda own: f"code {own.code.get('network', 'unknown')[:6]}",
-    lambda own: f"recipe {digest(repr(sorted(_shared_by_seeds(own))))[:6]}",
+    lambda checkpoint: f"layout {checkpoint.model.layout or 'as given'}",
+    lambda checkpoint: f"normalisation {checkpoint.model.normalization}",
+    lambda checkpoint: setting("arch", checkpoint.model.arch),
+    lambda checkpoint: f"code {checkpoint.code['network'][:SHORT_HASH] if 'network' in checkpoint.code else 'unknown'}",
+    lambda checkpoint: f"recipe {digest(repr(sorted(_shared_by_seeds(checkpoint))))[:SHORT_HASH]}",
 ]
-
-
-@dataclass(frozen=True)
-class _Shown:
-    """The settings that a run read, as far as a label may show them."""
-
-    settings: Settings
-    implied: set[str]  # left out, since a column or another setting says them
-    code: dict[str, str]
-    unattacked: bool
-
-
-def _describe(checkpoints: Sequence[Checkpoint], *, in_full: bool = False) -> list[list[str]]:
-    """For one checkpoint of each recipe, the phrases that go after its method's name."""
-    rows = [_shown(checkpoint, in_full) for checkpoint in checkpoints]
-    every = [row.settings for row in rows]
-    varied = [key for key in sorted({key for own in every for key in own} - _NAMED_APART) if _varies(key, rows)]
-    ratios = {round(own["step"] / own["eps"], 9) for own in every if own.get("eps") and "step" in own}
-    if "step" in varied and len(ratios) == 1:  # it merely follows ε
-        varied.remove("step")
-    alike = grouped(every, lambda own: tuple(own.get(key) or None for key in SHAPES_DATA))
-    unexplained = any(len({own["data_sha256"] for own in group}) > 1 for group in alike.values())
-
-    def phrases(row: _Shown) -> list[str]:
-        own = row.settings
-        awp = own.get("awp_gamma") and own.get("method") not in ("awp", "trades-awp") and "awp_gamma" not in varied
-        return [
-            *["no adversary"] * row.unattacked,
-            *[f"inner={setting('inner', own.get('inner'))}"] * (own.get("inner", "pgd") != "pgd"),
-            *(f"{key}={setting(key, own[key])}" for key in varied if key in own),
-            *["with AWP"] * bool(awp),
-            *dict.fromkeys(_versions(row, rows)),
-            *[f"training data {own['data_sha256'][:6]}"] * unexplained,
-            *[f"extra data: {setting('extra_data', own.get('extra_data'))}"] * bool(own.get("extra_data")),
-        ]
-
-    return list(map(phrases, rows))
-
-
-def _shown(checkpoint: Checkpoint, in_full: bool) -> _Shown:
-    run = checkpoint.training
-    assert run
-    settings = settings_of(run)
-    implied = set(run.search.chosen if run.search else ())
-    implied |= {"step", "steps"} if settings.get("inner") == "quick" else set()
-    implied = set() if in_full else implied
-    natural, unattacked = settings.get("method") == "natural", settings.get("eps") == 0
-    hidden = implied | (THREAT if natural or unattacked else set())
-    shown = {key: value for key, value in settings.items() if key not in hidden}
-    return _Shown(shown, implied, checkpoint.code, unattacked and not natural)
-
-
-def _varies(key: str, rows: Sequence[_Shown]) -> bool:
-    def several(group: Iterable[_Shown]) -> bool:
-        values = (row.settings.get(key) for row in group if key not in row.implied)
-        return len({setting(key, value) if value else None for value in values}) > 1
-
-    if key in ("norm", "eps", "step", "steps", "alpha", "extra_ratio", "mix_alpha"):
-        return several(row for row in rows if key in row.settings)  # absent only where the label already says why
-    if key.startswith(METHODS_OWN):  # one value for each method is that method's default
-        return any(map(several, grouped(rows, lambda row: row.settings.get("method")).values()))
-    return several(rows)
-
-
-def _versions(row: _Shown, rows: Sequence[_Shown]) -> Iterable[str]:
-    """The hash of any code, or initial weights, of which the board has several versions under one name."""
-
-    def named(own: _Shown, key: str) -> str:
-        value = own.settings.get("arch" if key == "network" else key)
-        return plugin.short_target if (plugin := plugin_in(value)) else setting(key, value)
-
-    for key, sha256 in row.code.items():
-        if any(other.code.get(key) != sha256 and named(other, key) == named(row, key) for other in rows):
-            yield f"{'initial weights' if key == 'init' else 'code'} {sha256[:6]}"

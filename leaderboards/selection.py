@@ -6,75 +6,102 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from bench.leaderboards.checkpoints import OUTER_PARAMETERS
 from bench.leaderboards.rows import Row
 from bench.leaderboards.study import Studies, Study
+from bench.methods import OUTER_OPTIMIZERS
 from bench.records.paths import without_folders
 from bench.row_words import row_words
 
 
 def fits(words: str, row: Row, study: Study) -> bool:
-    """Whether a study's words mean this row, whatever other rows there are."""
+    """Return whether a study's words mean this row, whatever other rows there are."""
     if row.repeat:
         return False
-    runs = study.runs.get(words)
-    return any(own.name in (runs or [words]) for own in row.checkpoints) or (
-        not runs and describes(words, row.settings)
+    run_names = {checkpoint.name for checkpoint in row.checkpoints}
+    if listed := study.runs.get(words):
+        return not run_names.isdisjoint(listed)
+    return words in run_names or row_words(words).matches(row.settings)
+
+
+def rows_meant(words: str, rows: Sequence[Row]) -> list[Row]:
+    """Read the words in the first way that fits: as a key of `runs`, a label, a name, a run, or settings."""
+    if any(words in study.runs for row in rows for study in row.studies):
+        return [row for row in rows if any(words in study.runs and fits(words, row, study) for study in row.studies)]
+    run_names = (words, PurePath(words).name)
+    return (
+        [row for row in rows if words == row.label]
+        or [row for row in rows if words == row.name]
+        or [row for row in rows if _squeezed(words) in (_squeezed(row.name), _squeezed(row.label))]
+        or [row for row in rows if any(checkpoint.name in run_names for checkpoint in row.checkpoints)]
+        or [row for row in rows if not row.repeat and row_words(words).matches(row.settings)]
     )
 
 
 def with_studies(rows: Sequence[Row], studies: Studies, names: Mapping[str, str]) -> list[Row]:
-    """Each row with its studies and its display name. A name is given only where it picks one row."""
-    found = ([study for own in row.checkpoints for study in studies.get(own.model.sha256, [])] for row in rows)
-    rows = [replace(row, studies=distinct(own)) for row, own in zip(rows, found, strict=True)]
+    """Give each row its studies and its display name. A name is given only where it picks one row."""
+    rows = [replace(row, studies=_studies_of(row, studies)) for row in rows]
     given: dict[Row, str] = {}
     for study in reversed(distinct(study for row in rows for study in row.studies)):
         given |= _named(study.names, [row for row in rows if study in row.studies])
     given |= _named(names, rows)
     uses = Counter(given.values())
-    return [replace(row, display_name=given[row]) if uses[given.get(row, "")] == 1 else row for row in rows]
-
-
-def _named(names: Mapping[str, str], rows: Sequence[Row]) -> dict[Row, str]:
-    return {
-        meant[0]: without_folders(name) for words, name in names.items() if len(meant := rows_meant(words, rows)) == 1
-    }
+    return [replace(row, display_name=given[row]) if row in given and uses[given[row]] == 1 else row for row in rows]
 
 
 def distinct(studies: Iterable[Study]) -> list[Study]:
     found: list[Study] = []
     for study in studies:
-        found += [study] * (study not in found)
+        if study not in found:
+            found.append(study)
     return found
 
 
-def rows_meant(words: str, rows: Sequence[Row]) -> list[Row]:
-    """By the first that fits: a study's `runs`, a row's label or name, one of its runs, or its settings."""
+def unmatched_words(study: Study, boards: Sequence[Sequence[Row]]) -> list[str]:
+    """List the words in a plan's pairs and names that fit no row of any board.
 
-    def squeezed(text: str) -> str:
-        return "".join(text.casefold().split())
-
-    if any(words in study.runs for row in rows for study in row.studies):
-        return [row for row in rows if any(words in study.runs and fits(words, row, study) for study in row.studies)]
-    path = PurePath(words)
-    return (
-        [row for row in rows if words == row.label]
-        or [row for row in rows if words == row.name]
-        or [row for row in rows if squeezed(words) in (squeezed(row.name), squeezed(row.label))]
-        or [row for row in rows if any(own.name in (words, path.name) for own in row.checkpoints)]
-        or [row for row in rows if not row.repeat and describes(words, row.settings)]
-    )
+    Words that stand for listed runs are left out, since those runs may be still to come. So are the sides of earlier
+    attempts, whose names a user may want to keep.
+    """
+    excused = {*study.runs, *(words for attempt in study.attempts for words in attempt.pair)}
+    rows = [row for board in boards for row in board]
+    planned = [words for pair in study.planned for words in pair if not any(fits(words, row, study) for row in rows)]
+    named = [words for words in study.names if not any(rows_meant(words, board) for board in boards)]
+    return [words for words in dict.fromkeys(planned + named) if words not in excused]
 
 
 def optimiser_pairs(rows: Sequence[Row]) -> list[tuple[Row, Row]]:
-    """ENGM and MSGD, in rows that differ in nothing else but what was tuned."""
+    """Pair each row whose outer optimiser clips with one that does not, and differs in nothing else but its tuning."""
     counted = sorted((row for row in rows if not row.repeat), key=lambda row: row.label)
-    controls = [row for row in counted if row.settings.get("outer") == "msgd"]
+    controls = [row for row in counted if row.settings.get("outer") in OUTER_OPTIMIZERS and not row.is_clipped]
     pairs = []
-    for row in (row for row in counted if row.is_clipped):
-        if alike := [control for control in controls if row.differing(control) <= {"outer", "alpha"}]:
-            control = min(alike, key=lambda own: (bool(own.search) != bool(row.search), len(own.recipe ^ row.recipe)))
-            pairs.append((row, control))
+    for row in counted:
+        if row.is_clipped:
+            alike = [control for control in controls if row.differing(control) <= {"outer", *OUTER_PARAMETERS}]
+            if alike:
+                pairs.append((row, _most_like(row, alike)))
     return pairs
+
+
+def _most_like(row: Row, others: Sequence[Row]) -> Row:
+    """Prefer one that was tuned if the row was, and then the one with the fewest differences."""
+    return min(others, key=lambda other: (bool(other.search) != bool(row.search), len(other.recipe ^ row.recipe)))
+
+
+def _studies_of(row: Row, studies: Studies) -> list[Study]:
+    return distinct(study for checkpoint in row.checkpoints for study in studies.get(checkpoint.model.sha256, []))
+
+
+def _named(names: Mapping[str, str], rows: Sequence[Row]) -> dict[Row, str]:
+    named = {}
+    for words, name in names.items():
+        if len(meant := rows_meant(words, rows)) == 1:
+            named[meant[0]] = without_folders(name)
+    return named
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
 
 
 def describes(words: str, settings: Mapping[str, Any]) -> bool:

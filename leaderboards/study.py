@@ -86,9 +86,14 @@ class Study:
         ]
 
     @property
+    def spent_attempts(self) -> list[Attempt]:
+        """List the earlier attempts that were a chance of a verdict, and so have spent a share of the error rate."""
+        return [attempt for attempt in self.earlier_attempts if not attempt.replaced_by_tuner]
+
+    @property
     def chances(self) -> int:
         """Count the comparisons that share the error rate: those planned now, and those attempted before."""
-        return max(len(self.planned), 1) + sum(not attempt.replaced_by_tuner for attempt in self.earlier_attempts)
+        return max(len(self.planned), 1) + len(self.spent_attempts)
 
     def error_rates(self, seeds: int, *, planned: bool = False) -> ErrorRates:
         sharing = self.chances if planned else 1
@@ -166,6 +171,18 @@ def read_with_studies(paths: Sequence[Path]) -> tuple[list[Result], Studies]:
     results, read = read_results(files), cache(study_in)
     studies: Studies = {}
     for file, result in zip(files, results, strict=True):
-        if study := next(filter(None, map(read, file.resolve().parents[:_MOST_FOLDERS_UP])), None):
+        if (folder := _study_folder(file)) and (study := read(folder)):
             studies.setdefault(result.model.sha256, []).append(study)
     return results, studies
+
+
+def study_folders(paths: Sequence[Path]) -> set[Path]:
+    """Return the folders whose studies hold the results in these files and folders."""
+    return {folder for file in result_files(paths) if (folder := _study_folder(file))}
+
+
+def _study_folder(result_file: Path) -> Path | None:
+    for folder in result_file.resolve().parents[:_MOST_FOLDERS_UP]:
+        if (folder / FILE).is_file() or (folder / HISTORY_FILE).is_file():
+            return folder
+    return None

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.norms import NORMS
 from bench.records.result import Corruptions, DataInfo, Flag, ModelInfo, Result, ThreatInfo, TrainingInfo
 from bench.records.tuning import SearchInfo
+from bench.threats import make_threat
 
 SOFTMAX = Flag("softmax_output", "The model ends in a softmax, which hides its gradients.")
 SETTINGS = {
     "method": "at", "outer": "msgd", "optimizer": "sgd", "arch": "small-cnn", "data": "cifar10", "norm": "l2",
     "eps": 128 / 255, "step": 15 / 255, "steps": 10, "epochs": 200, "batch_size": 128, "lr": 0.1, "seed": 0,
-    "alpha": None, "ema": None, "extra_data": None, "awp_gamma": None,
+    "alpha": None, "ema": None, "extra_data": None, "awp_gamma": None, "inner": "pgd",
 }  # fmt: skip
 
 
@@ -27,13 +27,12 @@ def bits(kept):
     return (np.asarray(kept, dtype=np.uint8) + ord("0")).tobytes().decode()
 
 
-def training(history=(), data_sha256="train", last_pgd20=48.0, code=None, search=None, **changes):
+def training(history=(), data_sha256="train", last_pgd20=48.0, code=None, search=None, passes=None, **changes):
     settings = SETTINGS | {"alpha": 5.0 if "engm" in changes.get("outer", "") else None} | changes
     command = "bench train " + " ".join(f"--{key} {settings[key]}" for key in ("method", "outer", "norm", "seed"))
     overfit = None if last_pgd20 is None else 4.0
-    return TrainingInfo(
-        settings, command, data_sha256, 754.0, "cpu", 3, list(history), last_pgd20, overfit, code, search=search
-    )
+    run = TrainingInfo(settings, command, data_sha256, 754.0, "cpu", 3, list(history), last_pgd20, overfit, code)
+    return replace(run, search=search, passes=passes)
 
 
 def searched(lr, tried=(0.03, 0.1, 0.3, 1.0), **recipe):
@@ -59,7 +58,7 @@ def result(name="model", run=None, *, weights=None, data="cifar10", sample="test
     kept = [np.frombuffer(string.ljust(examples, "1").encode(), np.uint8) == ord("1") for string in outcomes.values()]
     return Result(
         name, ModelInfo(name, "small-cnn", "cifar10", 95_000, weights or sha(name, run and run.settings)),
-        DataInfo(data, 10, sha(sample), note), ThreatInfo(norm, eps, step or eps * NORMS[norm].step / NORMS[norm].eps),
+        DataInfo(data, 10, sha(sample), note), ThreatInfo(norm, eps, step or make_threat(norm, eps).step),
         outcomes | {"best_known": bits(np.all(kept, axis=0))}, list(flags), {"clean": 0.1}, 0, "cpu", {"bench": "0"},
         f"bench eval runs/{name}", standard, run,
     )  # fmt: skip

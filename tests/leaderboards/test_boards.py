@@ -77,6 +77,8 @@ def test_seeds_join_whatever_the_spelling_of_the_data_path():
         ([{}, {"method": "mart", "arch": "wrn"}], ["AT + MSGD (arch=small-cnn)", "MART + MSGD (arch=wrn)"]),
         ([{}, {"method": "mart", "ema": 0.99}], ["AT + MSGD", "MART + MSGD (ema=0.99)"]),
         ([{"awp_gamma": 0.01}], ["AT + MSGD (with AWP)"]),
+        ([{"method": "trades", "kl_weight": 1.0}], ["TRADES + MSGD (kl_weight=1)"]),
+        ([{"method": "mart-awp", "kl_weight": 6.0, "awp_gamma": 0.01}], ["MART-AWP + MSGD"]),
         ([{}, {"inner": "quick", "steps": 1}], ["AT + MSGD", "AT + MSGD (inner=quick)"]),
         ([{}, {"label_smoothing": 0.1}], ["AT + MSGD", "AT + MSGD (label_smoothing=0.1)"]),
         ([{"inner": "/a/my.py:hop:n=2", "outer": "/a/my.py:sam"}], ["AT + my.py:sam (inner=my.py:hop:n=2)"]),
@@ -171,7 +173,7 @@ def test_the_fast_attack_is_audited_where_autoattack_ran():
     ],
 )
 def test_only_short_runs_of_the_papers_comparison_mention_the_paper(epochs, outer, data, warned):
-    found = board(*(result("r", training(epochs=epochs, outer=own), data=data) for own in ("msgd", outer)))
+    found = board(*(result("r", training(epochs=epochs, outer=step), data=data) for step in ("msgd", outer)))
     assert ("neither confirm nor refute" in " ".join(found.warnings)) == warned
 
 

@@ -104,7 +104,7 @@ def test_a_chosen_attack_is_compared_where_it_reached_them_all():
 
 
 def studied(folder, study, **counts):
-    for made in (made for method, own in counts.items() for made in recipe(method, *own)):
+    for made in (made for method, seeds in counts.items() for made in recipe(method, *seeds)):
         save(folder / made.name, made)
     adopt_plan(folder, study)
     return folder

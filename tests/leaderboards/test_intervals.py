@@ -28,4 +28,4 @@ def test_survivors_of_strings_of_different_lengths():
 def test_the_interval_of_an_accuracy_covers_the_truth(seeds, n):
     rng, truth = np.random.default_rng(0), 100 * special.ndtr(0.3 / np.sqrt(1.04))
     found = [score([bits(run > 0) for run in rng.normal(rng.normal(0.3, 1, n), 0.2, (seeds, n))]) for _ in range(1000)]
-    assert 0.935 <= np.mean([own.low <= truth <= own.high for own in found]) <= 0.98
+    assert 0.935 <= np.mean([ends.low <= truth <= ends.high for ends in found]) <= 0.98

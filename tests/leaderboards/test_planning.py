@@ -33,6 +33,17 @@ def planned(folder):
     return bench.leaderboard([folder]).boards[0].planned
 
 
+def warnings(folder):
+    return " ".join(bench.leaderboard([folder]).boards[0].warnings)
+
+
+def test_words_in_a_plan_that_fit_no_row_are_named(tmp_path):
+    contest(tmp_path, "mart")
+    assert warnings(tmp_path) == ""
+    edit_plan(tmp_path, planned=[["mart muon", "at"]], names={"mrat": "Ours", "at sgd": "Theirs"})
+    assert "No row fits these words in board.json: “mart muon”, “mrat”." in warnings(tmp_path)
+
+
 def edit_plan(folder, **changes):
     file = folder / "board.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
@@ -49,6 +60,8 @@ def test_dropping_a_rival_does_not_narrow_the_interval(tmp_path):
     dropped = contest(tmp_path / "a", "mart")
     assert dropped.low == both.low < alone.low
     assert [attempt.pair for attempt in dropped.study.earlier_attempts] == [("awp", "at")]
+    assert "allowing for 1 earlier attempt" in dropped.finding
+    assert "awp against at, +1.00 points on 3 seeds" in warnings(tmp_path / "a")
     assert contest(tmp_path / "a", "awp", "mart").low == both.low
 
 
@@ -75,7 +88,7 @@ def test_a_setting_that_the_tuner_replaced_is_told_of_and_costs_nothing(tmp_path
     first = contest(tmp_path, "mart", **searched(0.1))
     second = contest(tmp_path, "mart", retuned=["mart"], **searched(0.3))
     assert second.low == first.low
-    assert [attempt.row.tuned for attempt in second.study.earlier_attempts] == ["lr=0.1"]
+    assert "earlier figures were: mart (lr=0.1) against at" in warnings(tmp_path)
 
 
 def test_a_plan_that_never_saw_the_test_set_is_no_attempt(tmp_path):
