@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class AttackInfo:
-    key: str  # in a result's `outcomes`
-    column: str  # its heading in a table
-    name: str  # in a sentence
-    meaning: str  # for a reader who has not met it
-    strength: int = 0  # a higher one is more to be believed; 0 is unknown
-    passes: int = 0  # forward and backward, typically spent on an example that survives it; 0 is unknown
+    key: str  # Its name in a result's `outcomes`.
+    column: str  # Its heading in a table.
+    name: str  # What a sentence calls it.
+    meaning: str  # What it is, for a reader who has not met it.
+    strength: int = 0  # A higher one is more to be believed. It is 0 if unknown.
+    passes: int = 0  # What it typically spends on a survivor, forward and backward. It is 0 if unknown.
 
 
 ATTACKS = {
@@ -30,12 +30,12 @@ ATTACKS = {
     ]
 }
 
-# Its loops cost the same Python time for any batch, and only a GPU makes that matter at the authors' 250.
+# AutoAttack's loops cost the same Python time for any batch. At its authors' 250, that would keep a GPU waiting.
 AUTOATTACK_BATCH = {"cpu": 250, "cuda": 2000}
 
-HALF_PRECISIONS = ("fp16", "bf16")  # among the speed-ups that a run or a result lists
+HALF_PRECISIONS = ("fp16", "bf16")  # A run or a result lists them among its speed-ups.
 
-# After the clean pass.
+# These are the attacks that each suite runs after the clean pass.
 SUITES = {
     "pgd": ("pgd20",),
     "fast": ("pgd20", "fast"),
@@ -46,5 +46,5 @@ SUITES = {
 
 
 def attack_of(key: str) -> AttackInfo:
-    """Any other key is an attack that the user added, and names itself."""
+    """Describe the attack with this key. An unknown key is an attack that the user added, and is its own name."""
     return ATTACKS.get(key) or AttackInfo(key, key, key, "an attack added with --attack or --steps")

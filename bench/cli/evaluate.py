@@ -6,7 +6,8 @@ from typing import Any
 
 from bench.cli.flags import add_settings, given_settings
 from bench.errors import UsageError
-from bench.evaluation.settings import EvalSettings, asked_threats, is_threat
+from bench.evaluation.asked_threats import asked_threats, is_value_of
+from bench.evaluation.settings import EvalSettings
 from bench.plugins.naming import plugin_in
 
 _SEVERAL = {
@@ -19,9 +20,9 @@ class _Several(Action):
     """Keeps a list for each use of the flag. A later word that is no value of it names a model."""
 
     def __call__(self, parser: ArgumentParser, args: Namespace, words: Any, option: str | None = None) -> None:
-        models = [word for word in words[1:] if Path(word).exists() or not is_threat(self.dest, word)]
-        own = [words[0], *(word for word in words[1:] if word not in models)]
-        setattr(args, self.dest, [*(getattr(args, self.dest) or []), own])
+        models = [word for word in words[1:] if Path(word).exists() or not is_value_of(self.dest, word)]
+        values = [words[0], *(word for word in words[1:] if word not in models)]
+        setattr(args, self.dest, [*(getattr(args, self.dest) or []), values])
         args.checkpoint = [*(args.checkpoint or []), *models]
 
 
@@ -41,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if not args.checkpoint and plugin_in(args.arch):  # it returns a trained model
+    if not args.checkpoint and plugin_in(args.arch):  # The function returns a trained model.
         args.checkpoint, args.arch = [args.arch], None
     if not args.checkpoint:
         raise UsageError("A checkpoint, a run folder or a folder of runs is required. See bench eval --help.")
@@ -67,4 +68,5 @@ def run(args: Namespace) -> int:
     show_evaluations(found, console)
     if args.json:
         print_json(found.to_dict())
-    return 1 if found.failed and leads() else 0  # torchrun would end the leader before it has printed
+    # Only the leader reports a failure. Otherwise torchrun would end it before it has printed.
+    return 1 if found.failed and leads() else 0

@@ -8,17 +8,18 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bench.attacks import checks, output_gradients, pgd
+from bench.attacks import output_gradients, pgd
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.modes import seeded
 from bench.attacks.torchattacks import AsModule, NamedAttack
 from bench.attacks.verifier import Verifier
+from bench.behaviour.plugins import sample_attack
 from bench.errors import AttackError, UsageError, out_of_memory
 from bench.evaluation.attacks import Attack, Attempt, Batch, Findings, Pgd
 from bench.evaluation.outcomes import Outcome
 from bench.evaluation.target import Target
 from bench.plugins.calling import ATTACK, Bound, Context
-from bench.plugins.hashing import plugin_digest
+from bench.plugins.hashing import keeping_identity, plugin_digest
 from bench.plugins.naming import Plugin
 from bench.plugins.user_code import bytes_digest
 from bench.records.identity import short_hash
@@ -27,7 +28,7 @@ from bench.settings import TRANSFER
 from bench.suites import attack_of
 from bench.wording import cause
 
-_WHITE_BOX = "pgd20"
+_EXAMPLES_IN_A_FINGERPRINT = 8
 
 
 class FromTorchattacks(Attack):
@@ -49,6 +50,17 @@ class OwnAttack(Attack):
     def __init__(self, plugin: Plugin) -> None:
         self._bound, self.key, self.code = Bound(plugin, ATTACK).checked(), plugin.label, plugin_digest(plugin)
 
+    def prepare(self, target: Target) -> None:
+        """Sample what the function returns, since it may read a file or a variable that no hash of its code sees."""
+        subject, threat = target.subject, replace(target.threat)
+        real_model = (subject.about_model.sha256, lambda device: _copy_of_model(target).to(device))
+        self.sample = sample_attack(
+            self._bound.plugin, subject.examples.shape, subject.outputs, threat, target.device, real_model
+        )
+
+    def saved_as(self, target: Target) -> str:
+        return super().saved_as(target) + (self.sample.rough_hash() if self.sample else "")
+
     def run(self, target: Target, batch: Batch) -> Attempt:
         subject, threat = target.subject, replace(target.threat)
 
@@ -57,7 +69,7 @@ class OwnAttack(Attack):
             return Context(threat, indices, len(subject.examples), subject.outputs, batch.generator())
 
         before = _fingerprint(target, batch.x)
-        with seeded(batch.seed), torch.enable_grad():
+        with keeping_identity([self._bound.plugin]), seeded(batch.seed), torch.enable_grad():
             found = self._bound(_copy_of_model(target), batch.x.clone(), batch.y.clone(), threat, context=context)
         points = self._bound.points(found, batch.x).clone()
         # A function passed from Python can reach the original by another name.
@@ -67,35 +79,38 @@ class OwnAttack(Attack):
 
 
 def _fingerprint(target: Target, x: Tensor) -> Tensor:
-    return target.verifier.logits(x[:8])
+    return target.verifier.logits(x[:_EXAMPLES_IN_A_FINGERPRINT])
 
 
 def _copy_of_model(target: Target) -> nn.Module:
     try:
         return copy.deepcopy(target.subject.model)
-    except (RuntimeError, TypeError) as error:  # it holds a lock, say, or a tensor from the middle of a graph
+    except (RuntimeError, TypeError) as error:  # It may hold a lock, or a tensor from the middle of a graph.
         if out_of_memory(error):
             raise
         return AsModule(target.attack_model(None).network, target.device).eval()
 
 
 class Transfer(Attack):
-    """PGD-20 on another model, with no look at the one that is evaluated."""
+    """Runs PGD-20 on another model, the source, with no look at the one that is evaluated."""
 
-    def __init__(self, spec: str, opened: Callable[[Path, Target], nn.Module]) -> None:
-        self._opened = opened
+    def __init__(self, spec: str, open_model: Callable[[Path, Target], nn.Module]) -> None:
+        self._open_model = open_model
         self._spec, path = spec, Path(spec.removeprefix(TRANSFER)).expanduser()
         self._file = Run(path).checkpoint("best") if path.is_dir() else path
         if not self._file.is_file():
             raise AttackError(f"--attack {spec} needs a run folder or a checkpoint, and there is no {self._file}.")
-        in_a_run = path.is_file() and Run(path.parent).config_path.exists()
-        self.key = TRANSFER + (f"{path.resolve().parent.name}/" if in_a_run else "") + path.resolve().name
+        name = path.resolve().name
+        if path.is_file() and Run(path.parent).config_path.exists():
+            name = f"{path.resolve().parent.name}/{name}"
+        self.key = TRANSFER + name
         self.code = bytes_digest(self._file)
 
-    def check(self, target: Target) -> None:
+    def prepare(self, target: Target) -> None:
+        """Open the source, and refuse one that does not fit the data."""
         x = target.subject.first(2)
         try:
-            model = self._opened(self._file, target).requires_grad_(False)
+            model = self._open_model(self._file, target).requires_grad_(False)
             with seeded(0):
                 logits = Verifier(model, 1).logits(x)
         except (UsageError, RuntimeError) as error:
@@ -103,7 +118,8 @@ class Transfer(Attack):
                 raise
             why = str(error) if isinstance(error, UsageError) else f"It does not take these inputs ({cause(error)})."
             raise AttackError(f"--attack {self._spec} cannot be used. {why}") from error
-        if (outputs := logits.shape[1]) < (classes := int(target.subject.examples.labels.max()) + 1):
+        outputs, classes = logits.shape[1], int(target.subject.examples.labels.max()) + 1
+        if outputs < classes:
             raise AttackError(f"--attack {self._spec} has {outputs} outputs, but the labels need {classes}.")
         self._source = target.like(replace(target.subject, model=model, outputs=outputs))
         self._dtype = Pgd(target.threat).dtype(target)
@@ -113,12 +129,12 @@ class Transfer(Attack):
 
     def attack_model(self, target: Target) -> AttackModel:
         attack_model = self._source.attack_model(self._dtype)
-        while attack_model.rows > target.verifier.rows:  # memory ran out
+        while attack_model.rows > target.verifier.rows:  # Memory has run out.
             self._source.shrink()
         return attack_model
 
     def passes(self) -> int:
-        return attack_of(_WHITE_BOX).passes
+        return attack_of("pgd20").passes
 
     def saved_as(self, target: Target) -> str:
         return super().saved_as(target) + self._fingerprint
@@ -127,27 +143,18 @@ class Transfer(Attack):
         return Pgd(target.threat).batch(target)
 
     def run(self, target: Target, batch: Batch) -> Attempt:
-        # To the last step: a point that only just fools one model seldom fools another.
+        # It runs to the last step, since a point that only just fools one model seldom fools another.
         threat, x, y = target.threat, batch.x, batch.y
         start = threat.start(x, batch.generator())
         points = pgd.last_iterate(self.attack_model(target), threat, x, start, output_gradients.cross_entropy, y)
-        clean, attacked = (int((self._source.verifier.logits(own).argmax(1) == y).sum()) for own in (x, points))
+        clean, attacked = self._correct_on_source(x, y), self._correct_on_source(points, y)
         return Attempt(points, {"examples": len(x), "clean": clean, "attacked": attacked})
+
+    def _correct_on_source(self, x: Tensor, y: Tensor) -> int:
+        return int((self._source.verifier.logits(x).argmax(1) == y).sum())
 
     def findings(self, details: list[dict[str, int]], outcomes: list[Outcome]) -> Findings:
         """A source that is wrong anyway, or is not fooled itself, makes the figure meaningless."""
         examples, clean, attacked = (sum(batch[key] for batch in details) for key in ("examples", "clean", "attacked"))
         note = f"Of the {examples:,} examples attacked, the source had {clean:,} right before and {attacked:,} after."
         return Findings(notes=[note] if examples else [])
-
-
-def check_transfer(outcomes: dict[str, Outcome]) -> checks.Flags:
-    """The bar is the one that AutoAttack sets for Square: 0.2 points, and never a single example."""
-    white_box, keys = outcomes[_WHITE_BOX], [key for key in outcomes if key.startswith(TRANSFER)]
-    best = min(keys, key=lambda key: outcomes[key].count, default=_WHITE_BOX)
-    if white_box.count - outcomes[best].count <= max(1, 0.002 * len(white_box)):
-        return {}
-    return {
-        "transfer_beats_white_box": f"Examples made on another model ({best}) leave {outcomes[best].percent:.1f}% "
-        f"correct, and PGD-20 on this one {white_box.percent:.1f}%: a sign of masked gradients."
-    }

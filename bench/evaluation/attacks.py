@@ -1,7 +1,7 @@
 """The attacks of an evaluation. Each proposes points for a batch, and the verifier says which are breaks."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,20 +13,23 @@ from bench.attacks.expectation import expectation_attack, targeted_expectation_a
 from bench.attacks.fast import deep_attack, fast_attack, targeted_attack
 from bench.attacks.modes import full_precision
 from bench.attacks.pairs import MOST_RIVALS
-from bench.attacks.smallest import smallest_breaks
+from bench.attacks.smallest import can_search, smallest_breaks
 from bench.attacks.surrogates import Surrogate
-from bench.attacks.threat import TargetedThreat, Threat
 from bench.errors import AttackError, out_of_memory
 from bench.evaluation.outcomes import Outcome
 from bench.evaluation.target import Target
-from bench.hardware.devices import generator_for
 from bench.hardware.tuning import evaluation_dtype, pgd_dtype
+from bench.records.behaviour import Sample
 from bench.records.identity import short_hash
 from bench.suites import AUTOATTACK_BATCH, attack_of
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 from bench.wording import cause
 
 # The fast attack keeps a point for each (example, rival) pair of a batch.
 _VALUES_IN_THE_LEDGER = {"cpu": 2**25, "cuda": 2**28}
+# These are batch sizes, in multiples of the rows that one pass takes.
+_PGD_BATCH, _FAST_BATCH, _DEEP_BATCH, _AUTOATTACK_BATCH = 8, 32, 2, 8
 # On a random model, the deep search is the fast one with up to this many times the draws.
 _MOST_EFFORT = 4
 # AutoAttack holds the activations of its whole batch, and a CPU gives no warning before its memory runs out.
@@ -35,7 +38,7 @@ _AUTOATTACK_VALUES_ON_A_CPU = 2**20
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples that the model classifies correctly."""
+    """The examples that one call of an attack is given."""
 
     x: Tensor
     y: Tensor
@@ -49,80 +52,88 @@ class Batch:
 @dataclass(frozen=True)
 class Attempt:
     points: Tensor
-    details: dict[str, Any] = field(default_factory=dict)  # JSON, saved with the batch and read by `findings`
+    details: dict[str, Any] = field(default_factory=dict)  # This JSON is saved with the batch, for `findings`.
 
 
 @dataclass(frozen=True)
 class Findings:
+    """What an attack has to say once all its batches are done."""
+
     flags: checks.Flags = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    complete: bool = True  # or else it gets no figure
-    only_gradients: bool = False  # it looked for a need of surrogates or a wider search, and found none
+    complete: bool = True  # An attack that is not complete gets no figure.
+    only_gradients: bool = False  # It looked for a need of surrogates or a wider search, and found none.
 
 
 class Attack:
-    """The half of an attack that needs torch; `bench.suites` has its name, column and cost under the same key."""
+    """The half of an attack that needs torch. `bench.suites` has its name, column and cost under the same key."""
 
     key: str
-    follows = "clean"  # the attack whose survivors it is given
-    code: str | None = None  # the hash of the user's files
+    follows = "clean"  # It is given the survivors of this attack.
+    code: str | None = None  # The hash of the user's files, if it is theirs.
+    sample: Sample | None = None  # What the user's function returns for fixed inputs.
     libraries: ClassVar[tuple[str, ...]] = ()
-    trusted = True  # to stay within the threat, so that refused points are not worth counting
+    trusted = True  # It stays within the threat, so refused points are not worth counting.
 
     def check(self, target: Target) -> None:
         """Refuse what it cannot do, before anything runs."""
 
+    def prepare(self, target: Target) -> None:
+        """Check the target, and tell it how much work to expect."""
+        self.check(target)
+        target.expect(self.dtype(target), self.passes() * self.examples(target))
+
     def examples(self, target: Target) -> int:
-        """It attacks this many, from the first."""
+        """Return how many examples it covers, counted from the first."""
         return len(target.subject.examples)
 
     def attacked(self, target: Target, before: Outcome) -> Tensor:
-        """The examples to run it on, given the outcome that it follows."""
+        """Return the indices of the examples to run it on, given the outcome that it follows."""
         return before.standing.nonzero()[:, 0]
 
     def stages(self, target: Target) -> list["Attack"]:
-        """Each is given the survivors of the one before."""
+        """Return its stages in order. Each is given the survivors of the one before."""
         return [self]
 
     def dtype(self, target: Target) -> torch.dtype | None:
-        """The precision of the copy that it searches, or None for the model itself."""
+        """Return the precision of the copy that it searches, or None for the model itself."""
         return None
 
     def attack_model(self, target: Target) -> AttackModel:
         return target.attack_model(self.dtype(target))
 
     def passes(self) -> int:
-        """On one survivor."""
+        """Return the passes that it typically spends on an example that survives it."""
         return attack_of(self.key).passes
 
     def saved_as(self, target: Target) -> str:
-        """Saved batches are reused only under this name, so it holds whatever else changes their points."""
+        """Name its saved batches. They are reused only under this name, so it holds whatever changes their points."""
         return self.key + (self.code or "")
 
     def batch(self, target: Target) -> int:
-        """The examples that it finishes between two saves."""
+        """Return how many examples it finishes between two saves."""
         return target.rows
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         raise NotImplementedError
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
-        """From all batches' details, and the outcomes before its first stage and after each."""
+        """Sum up from every batch's details, and from the outcomes before its first stage and after each stage."""
         return Findings()
 
 
 class Pgd(Attack):
-    def __init__(self, threat: Threat, key: str | None = None) -> None:
-        self.threat, self.key = threat, key or f"pgd{threat.steps}"
+    def __init__(self, threat: Threat) -> None:
+        self.threat, self.key = threat, f"pgd{threat.steps}"
 
     def dtype(self, target: Target) -> torch.dtype:
         return pgd_dtype(target.device)
 
     def passes(self) -> int:
-        return 2 * self.threat.steps + 2
+        return 2 * (self.threat.steps + 1)
 
     def batch(self, target: Target) -> int:
-        return target.batch_size or 8 * target.rows
+        return target.batch_size or _PGD_BATCH * target.rows
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         attack_model, threat, x, y = self.attack_model(target), self.threat, batch.x, batch.y
@@ -139,7 +150,7 @@ class Fast(Attack):
 
     def batch(self, target: Target) -> int:
         room = _VALUES_IN_THE_LEDGER["cuda" if target.device.type == "cuda" else "cpu"]
-        return max(1, min(room // (MOST_RIVALS * math.prod(target.subject.examples.shape)), 32 * target.rows))
+        return max(1, min(room // (MOST_RIVALS * math.prod(target.subject.examples.shape)), _FAST_BATCH * target.rows))
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         if target.random:
@@ -147,16 +158,20 @@ class Fast(Attack):
         points, left, generator = batch.x.clone(), torch.arange(len(batch.x), device=target.device), batch.generator()
         needed, widened, passes = [], False, 0
         for surrogate in target.surrogates:
-            if len(left):
-                attack_model, x, y = target.through(surrogate, self.dtype(target)), batch.x[left], batch.y[left]
-                found = fast_attack(
-                    attack_model, target.verifier, target.threat, x, y, generator, surrogate == target.surrogates[0]
-                )
-                points[left], left = found.points, left[~found.broken]
-                widened, passes = widened or found.widened, passes + found.passes
-                if surrogate != Surrogate() and (surrogate == target.surrogates[0] or found.broken.any()):
-                    needed.append(str(surrogate))
-        return Attempt(points, {"needed": needed + ["restarts and a wider search"] * widened, "passes": passes})
+            if not len(left):
+                break
+            attack_model, is_first = target.through(surrogate, self.dtype(target)), surrogate == target.surrogates[0]
+            x, y = batch.x[left], batch.y[left]
+            found = fast_attack(attack_model, target.verifier, target.threat, x, y, generator, is_first)
+            points[left] = found.points
+            left = left[~found.broken]
+            widened |= found.widened
+            passes += found.passes
+            if surrogate != Surrogate() and (is_first or found.broken.any()):
+                needed.append(str(surrogate))
+        if widened:
+            needed.append("restarts and a wider search")
+        return Attempt(points, {"needed": needed, "passes": passes})
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
         needed = dict.fromkeys(means for batch in details for means in batch["needed"])
@@ -173,7 +188,7 @@ class Deep(Fast):
         return f"{self.key} {self._budget}"
 
     def batch(self, target: Target) -> int:
-        return min(super().batch(target), 2 * target.rows)
+        return min(super().batch(target), _DEEP_BATCH * target.rows)
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         budget = self._budget
@@ -192,29 +207,23 @@ class Deep(Fast):
 
 
 def _by_expectation(target: Target, batch: Batch, effort: int) -> Attempt:
+    """Attack a random model through gradients that are averaged over its draws."""
     surrogate = target.surrogates[0]
     attack_model = on_logits(target.through(surrogate, None), batch.x)
     points, passes = expectation_attack(attack_model, target.threat, batch.x, batch.y, effort)
-    needed = [
-        "gradients averaged over the model's random draws",
-        *([str(surrogate)] if surrogate != Surrogate() else []),
-    ]
+    needed = ["gradients averaged over the model's random draws"]
+    if surrogate != Surrogate():
+        needed.append(str(surrogate))
     return Attempt(points, {"needed": needed, "passes": passes})
 
 
 class Targeted(Fast):
-    """Drives each example to its class in `goals`. Its figure is `success`, which is no accuracy."""
+    """Drives each example to its class in `goals`. Each batch's details count how many it `reached`."""
 
     key = "targeted"
 
     def __init__(self, goals: Tensor) -> None:
         self._goals = goals
-
-    @staticmethod
-    def random_goals(labels: Tensor, classes: int, seed: int) -> Tensor:
-        """Any class but the label."""
-        shifts = torch.randint(1, classes, labels.shape, generator=generator_for("cpu", seed, "goals"))
-        return (labels.cpu() + shifts) % classes
 
     def check(self, target: Target) -> None:
         if (highest := int(self._goals.max())) >= (outputs := target.subject.outputs):
@@ -223,7 +232,7 @@ class Targeted(Fast):
             raise AttackError("Every example belongs to its --target class already, so there is nothing to attack.")
 
     def attacked(self, target: Target, before: Outcome) -> Tensor:
-        """Misclassified examples too, but none whose label is its goal."""
+        """It attacks misclassified examples too, but none whose label is its goal."""
         return (self._goals != target.subject.examples.labels.cpu()).nonzero()[:, 0]
 
     def passes(self) -> int:
@@ -233,7 +242,7 @@ class Targeted(Fast):
         return f"{self.key} {short_hash(self._goals.tolist())}"
 
     def run(self, target: Target, batch: Batch) -> Attempt:
-        threat, verifier = TargetedThreat(**asdict(target.threat)), target.verifier
+        threat, verifier = replace(target.threat, targeted=True), target.verifier
         x, goals = batch.x, self._goals[batch.indices].to(target.device)
         if target.random:
             attack_model = on_logits(target.through(target.surrogates[0], None), x)
@@ -248,52 +257,31 @@ class Targeted(Fast):
                 points[left], left = found.points, left[~found.broken]
         return Attempt(points, {"examples": len(x), "reached": len(x) - len(left)})
 
-    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
-        return Findings(complete=False)
-
-    def success(self, details: list[dict[str, Any]]) -> float:
-        """The percentage of the attacked examples that the verifier puts in their goal class."""
-        return float(100 * sum(batch["reached"] for batch in details) / sum(batch["examples"] for batch in details))
-
 
 class Smallest(Fast):
-    """Searches without a bound for each example's nearest break. Its figures are `radii`."""
+    """Searches without a bound for each example's nearest break. Each batch's details hold their `radii`."""
 
     key = "smallest"
 
     def check(self, target: Target) -> None:
         if target.random:
             raise AttackError("A random model has no smallest breaking radius. Use --curve for its expected accuracy.")
+        if not can_search(target.threat):
+            raise AttackError(f"The {target.threat.symbol} threat has no search for a smallest radius. Use --curve.")
 
     def passes(self) -> int:
         return attack_of(Fast.key).passes
 
     def run(self, target: Target, batch: Batch) -> Attempt:
-        norm, x, y = target.threat.geometry, batch.x, batch.y
+        threat, verifier, x, y = target.threat, target.verifier, batch.x, batch.y
         points, radii = x, x.new_full(y.shape, torch.inf)
         for surrogate in target.surrogates:
-            found = smallest_breaks(target.through(surrogate, self.dtype(target)), target.verifier, norm, x, y)
-            broken = target.verifier.logits(found).argmax(1) != y
-            points, negated = pgd.keep_better(
-                points, -radii, found, -norm.size(found - x).flatten().where(broken, torch.inf)
-            )
-            radii = -negated
-        sizes = [radius if radius < math.inf else None for radius in radii.tolist()]
-        return Attempt(points, {"examples": batch.indices.tolist(), "radii": sizes})
-
-    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
-        return Findings(complete=False)
-
-    def radii(
-        self, details: list[dict[str, Any]], clean: Outcome, best_known: Outcome, eps: float
-    ) -> list[float | None]:
-        """0 for a misclassified example and None for an unbroken one. A break by any attack at `eps` counts too."""
-        radii: list[float | None] = [None if correct else 0.0 for correct in clean.standing.tolist()]
-        stands = best_known.standing.tolist()
-        for batch in details:
-            for example, radius in zip(batch["examples"], batch["radii"], strict=True):
-                radii[example] = radius if stands[example] else min(radius or eps, eps)
-        return radii
+            found = smallest_breaks(target.through(surrogate, self.dtype(target)), verifier, threat, x, y)
+            distances = threat.distance(found, x)
+            nearer = (verifier.logits(found).argmax(1) != y) & (distances < radii)
+            points, radii = found.where(per_example(nearer, x), points), distances.where(nearer, radii)
+        stored = [radius if radius < math.inf else None for radius in radii.tolist()]
+        return Attempt(points, {"examples": batch.indices.tolist(), "radii": stored})
 
 
 class AutoAttack(Attack):
@@ -301,9 +289,6 @@ class AutoAttack(Attack):
 
     def __init__(self, seed: int = 0, examples: int | None = None, tuned: bool = False) -> None:
         self._seed, self._examples, self._tuned = seed, examples, tuned
-
-    def check(self, target: Target) -> None:
-        autoattack.check_norm(target.threat)
 
     def examples(self, target: Target) -> int:
         return min(super().examples(target), self._examples or super().examples(target))
@@ -319,7 +304,7 @@ class AutoAttack(Attack):
         usual = AUTOATTACK_BATCH["cuda" if target.device.type == "cuda" else "cpu"]
         if target.device.type == "cpu":
             usual = min(usual, max(1, _AUTOATTACK_VALUES_ON_A_CPU // math.prod(target.subject.examples.shape)))
-        return target.batch_size or min(usual, 8 * target.rows)
+        return target.batch_size or min(usual, _AUTOATTACK_BATCH * target.rows)
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
         flags: checks.Flags = {}
@@ -338,7 +323,7 @@ class _AutoAttackStage(AutoAttack):
         self._stage, self.key = stage, f"autoattack/{stage}"
 
     def saved_as(self, target: Target) -> str:
-        return self.key + " tuned" * self._tuned
+        return f"{self.key} tuned" if self._tuned else self.key
 
     def run(self, target: Target, batch: Batch) -> Attempt:
         x, y, details = batch.x, batch.y, {"stage": self._stage, "warnings": []}
@@ -348,7 +333,8 @@ class _AutoAttackStage(AutoAttack):
             if attack_model is not unmodified:
                 # It lets go of an example once the copy misclassifies it. Where the verifier disagrees, it is not done.
                 claimed = (points != x).flatten(1).any(1) | (autoattack.as_network(attack_model)(x).argmax(1) != y)
-                if (disputed := claimed & ~target.verifier.breaks(target.threat, points, x, y)).any():
+                disputed = claimed & ~target.verifier.breaks(target.threat, points, x, y)
+                if disputed.any():
                     points[disputed], _ = self._search(target, unmodified, x[disputed], y[disputed])
         except (RuntimeError, ValueError, LookupError, ArithmeticError, TypeError, AssertionError) as error:
             if out_of_memory(error) or isinstance(error, AttackError):

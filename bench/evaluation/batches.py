@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from bench.errors import BenchError, RunError, out_of_memory
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject, evaluation_identity
 from bench.files import write_file
-from bench.hardware.cluster import Cluster
+from bench.hardware.cluster import ALONE, Cluster
 from bench.hardware.devices import derived_seed, generator_for
 from bench.progress import Progress
 from bench.records.identity import short_hash
@@ -34,27 +35,30 @@ _MOST_HALVINGS = 16
 @dataclass(frozen=True)
 class SavedBatch:
     indices: Tensor
-    values: Tensor  # per example, such as the chances that an attack left it
-    pictured: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))  # whose breaks `points` holds
+    values: Tensor  # One row for each example, such as the chances that an attack left it.
+    # `points` holds the breaks of the examples in `pictured`.
+    pictured: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     points: Tensor = field(default_factory=lambda: torch.zeros(0))
     details: dict[str, Any] = field(default_factory=dict)
 
 
 class Journal:
-    """With no folder, nothing is kept."""
+    """The finished batches of an evaluation, one file each. Without a folder, nothing is kept."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
 
     def read(self, stage: str) -> list[SavedBatch]:
+        if not self.folder:
+            return []
         saved = []
-        for path in sorted(self.folder.glob(f"{short_hash(stage)}-*")) if self.folder else []:
+        for path in sorted(self.folder.glob(f"{short_hash(stage)}-*")):
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
                     saved.append(SavedBatch(**tensors, details=json.loads(file.metadata()["details"])))
             except safetensors.SafetensorError:
-                path.unlink()  # its batch is simply done again
+                path.unlink()  # Its batch is simply done again.
         return saved
 
     def write(self, stage: str, batch: SavedBatch) -> None:
@@ -68,16 +72,25 @@ class Journal:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
-    """The journal of this very model, data and settings, or an empty one."""
+@dataclass(frozen=True)
+class Workspace:
+    """Whom an evaluation tells of its progress, where it keeps finished batches, and which processes share them."""
+
+    progress: Progress
+    folder: Path | None = None
+    cluster: Cluster = field(default_factory=lambda: ALONE)
+
+    def open_journal(self, subject: Subject, settings: EvalSettings) -> Journal:
+        if self.folder is None:
+            return Journal()
+        return self.cluster.by_leader(partial(_open_journal, subject, settings, self.folder))
+
+
+def _open_journal(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
+    """Open the journal of this very model, data and settings. One that no longer fits the model is emptied."""
     work = evaluation_identity(subject, settings, with_scope=False)
-    journal = Journal(
-        out
-        / ".progress"
-        / short_hash(
-            _FORMAT, __version__, work, _code(subject.model), bool(settings.save_adversarial), settings.examples
-        )
-    )
+    kept_breaks = bool(settings.save_adversarial), settings.examples
+    journal = Journal(out / ".progress" / short_hash(_FORMAT, __version__, work, _code(subject.model), *kept_breaks))
     # The same weights and files can still compute something else, say through an environment variable.
     x = subject.first(2)
     noise = torch.rand(x.shape, generator=generator_for("cpu", "fingerprint")).to(x.device)
@@ -91,7 +104,7 @@ def journal_for(subject: Subject, settings: EvalSettings, out: Path) -> Journal:
 
 
 def _code(model: torch.nn.Module) -> list[str]:
-    """The text of the files that define the model's layers."""
+    """Hash the files that define the model's layers."""
     codes = [getattr(layer.forward, "__code__", None) for layer in model.modules()]
     files = {Path(code.co_filename) for code in codes if code}
     return sorted(short_hash(file.read_bytes()) for file in files if file.is_file())
@@ -99,7 +112,7 @@ def _code(model: torch.nn.Module) -> list[str]:
 
 @contextmanager
 def explaining_memory() -> Iterator[None]:
-    """For what smaller batches cannot cure: the model, the data or a single example does not fit."""
+    """Explain a lack of memory that smaller batches cannot cure: the model, the data or one example is too big."""
     try:
         yield
     except RuntimeError as error:
@@ -113,13 +126,15 @@ def explaining_memory() -> Iterator[None]:
 
 
 class Batches:
+    """Runs the stages of one evaluation. `shrink` makes the model's passes smaller when memory runs out."""
+
     def __init__(
         self, journal: Journal, seed: int, cluster: Cluster, progress: Progress, shrink: Callable[[], None]
     ) -> None:
-        self._journal, self._seed, self._cluster, self._progress = journal, seed, cluster, progress
+        self.journal, self._seed, self._cluster, self._progress = journal, seed, cluster, progress
         self._shrink = shrink
         self._halvings = 0
-        self.resumed = False
+        self._has_resumed = False
 
     def run(
         self,
@@ -130,29 +145,32 @@ class Batches:
         prepare: Callable[[], object] = lambda: None,
         label: str | None = None,
     ) -> list[SavedBatch]:
-        """Batches that cover each of `indices` once. `work(batch, seed)` is timed; `prepare` comes before it."""
-        stored = self._cluster.by_leader(lambda: self._journal.read(stage))
-        saved = _reusable(stored, indices)
-        done = torch.cat([indices[:0], *(batch.indices for batch in saved)])
-        if saved and not self.resumed:
+        """Return batches that cover each of `indices` once, running those that the journal lacks.
+
+        `work(indices, seed)` does one batch of up to `size`, and is timed. `prepare` comes before it, and is not.
+        """
+        saved = _reusable(self._cluster.by_leader(partial(self.journal.read, stage)), indices)
+        if saved and not self._has_resumed:
             self._progress.note("Reusing the batches that an earlier evaluation finished.")
-            self.resumed = True
+            self._has_resumed = True
+        done = torch.cat([indices[:0], *(batch.indices for batch in saved)])
         share = self._cluster.shard(indices)
-        pending, own = share[~torch.isin(share, done)], []
+        pending, finished_here = share[~torch.isin(share, done)], []
         with self._progress.task(label or stage, len(share), len(share) - len(pending)) as advance:
             while len(pending):
                 self._within_memory(prepare)
-                batch = self._within_memory(lambda rest=pending: self._timed(stage, rest, size, work))  # type: ignore[misc]
-                self._journal.write(stage, batch)
-                own.append(batch)
+                batch = self._within_memory(partial(self._timed, stage, pending, size, work))
+                self.journal.write(stage, batch)
+                finished_here.append(batch)
                 pending = pending[len(batch.indices) :]
                 advance(len(batch.indices))
-        saved += [batch for theirs in self._cluster.gather(own) for batch in theirs]
+        for finished in self._cluster.gather(finished_here):
+            saved += finished
         return sorted(saved, key=lambda batch: int(batch.indices[0]))
 
     def _timed(self, stage: str, pending: Tensor, size: int, work: Callable[[Tensor, int], SavedBatch]) -> SavedBatch:
         seed, began = derived_seed(self._seed, stage, int(pending[0])), time.perf_counter()
-        with seeded(seed):  # for a model or an attack that draws random numbers
+        with seeded(seed):  # A model or an attack may draw random numbers.
             batch = work(pending[: max(1, size >> self._halvings)], seed)
         batch.details["seconds"] = time.perf_counter() - began
         return batch
@@ -172,10 +190,11 @@ class Batches:
 
 
 def _reusable(stored: list[SavedBatch], indices: Tensor) -> list[SavedBatch]:
-    """Evaluations with different --autoattack-n leave batches that overlap, or that reach beyond `indices`."""
+    """Choose stored batches that lie within `indices` and do not overlap. Another --autoattack-n leaves others."""
     wanted, saved = set(indices.tolist()), []
     for batch in stored:
-        if wanted.issuperset(theirs := batch.indices.tolist()):
-            wanted.difference_update(theirs)
+        covered = set(batch.indices.tolist())
+        if covered <= wanted:
+            wanted -= covered
             saved.append(batch)
     return saved

@@ -13,37 +13,30 @@ import torch
 from torch import nn
 
 from bench.attacks.modes import eval_mode
-from bench.attacks.threat import Threat
 from bench.data.in_memory import dataset_in_memory
 from bench.data.split import Dataset, Split
 from bench.errors import UsageError
-from bench.evaluation.batches import Journal, explaining_memory, journal_for
+from bench.evaluation.batches import Workspace, explaining_memory
 from bench.evaluation.measurement import Measurement
-from bench.evaluation.plan import check_files, plan_attacks, plan_pgd20, plan_trial
-from bench.evaluation.recording import (
-    check_room_for_breaks,
-    result_of,
-    save_adversarial,
-    store,
-    training_info,
-    with_command,
-)
+from bench.evaluation.plan import check_files, plan_evaluation, plan_trial
+from bench.evaluation.recording import result_of, store, with_command
+from bench.evaluation.runs import attack_last_epoch, best_epoch, finished_run, training_info
+from bench.evaluation.saved_breaks import check_room_for_breaks, save_breaks
 from bench.evaluation.settings import EvalSettings
-from bench.evaluation.subject import Subject, borrowed, open_source, open_subject, subject_on
-from bench.hardware.cluster import ALONE, Cluster, joined
+from bench.evaluation.subject import borrowed, open_source, open_subject, subject_on
+from bench.hardware.cluster import joined
 from bench.hardware.devices import choose_device, describe_device, own_random_state
 from bench.models.model_source import ModelSource
 from bench.models.normalization import NONE
 from bench.models.programs import as_module
-from bench.norms import DEFAULT_NORM, NORMS
 from bench.plugins.user_code import classes_digest
 from bench.progress import SILENT, Progress
-from bench.records.intervals import count_ones
+from bench.records.paths import portable, with_paths
 from bench.records.result import Result
 from bench.records.run import Run
-from bench.settings import parse_settings, spelled
+from bench.settings import parse_settings
 
-_FOR_FILES = (
+_SETTINGS_FOR_FILES = (
     "arch",
     "key",
     "trust_pickle",
@@ -52,6 +45,7 @@ _FOR_FILES = (
     "image_size",
     "class_order",
     "labels",
+    "test_split",
     "save_adversarial",
 )
 
@@ -62,49 +56,51 @@ def evaluate_checkpoint(
     """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
     settings = parse_settings(EvalSettings, given)
     check_files(settings)
-    return evaluate_and_store(source, out, settings, progress)[0]
+    result, _ = evaluate_and_store(source, out, settings, progress)
+    return result
 
 
 def evaluate_and_store(
     source: Path | str, out: Path | str | None, settings: EvalSettings, progress: Progress
 ) -> tuple[Result, Path]:
-    began, run = time.perf_counter(), _finished_run(Path(source).expanduser())
+    """Evaluate a run or a checkpoint. Return the result and the file that stores it."""
+    began, run = time.perf_counter(), finished_run(Path(source).expanduser())
     file, device = str(run.checkpoint("best") if run else source), choose_device(settings.device)
     with _undisturbed(device), joined(device) as cluster, ExitStack() as stack:
         progress = progress if cluster.leads else SILENT
 
         model = open_source(file, settings)
-        subject = open_subject(model, file, settings, device, progress)
+        epoch = best_epoch(run, model) if run else 0
+        subject = replace(open_subject(model, file, settings, device, progress), run=run)
         stack.enter_context(eval_mode(subject.model))
-        folder = Path(out).expanduser() if out else run.folder if run else _usual_folder(Path(source), model)
+        folder = Path(out).expanduser() if out else _usual_folder(Path(source), run, model)
 
-        plan = plan_attacks(subject, settings, progress)
+        plan = plan_evaluation(subject, settings, progress)
         check_room_for_breaks(subject, settings)
         stack.enter_context(cluster.owning(folder))
         progress.note(
             f"Evaluating {source} on {len(subject.examples):,} examples of {subject.about_data.name}, "
-            f"{NORMS[subject.threat.norm].symbol} ε = {spelled(subject.threat.eps)}, on {describe_device(device)}."
+            f"{subject.threat.label}, on {describe_device(device)}."
         )
+        opening_seconds = time.perf_counter() - began
 
-        def journal_of(subject: Subject) -> Journal:
-            return cluster.by_leader(partial(journal_for, subject, settings, folder))
+        measurement = Measurement(plan, Workspace(progress, folder, cluster))
+        measurement.run()
+        last_outcomes = attack_last_epoch(measurement, run) if run else None
+        measurement.add_seconds("opening", opening_seconds)
 
-        seconds = {"opening": time.perf_counter() - began}
-        unattacked, journal = replace(subject, threat=Threat(DEFAULT_NORM, 0, 0, 0)), journal_of(subject)
-        measurement = Measurement(plan, journal, cluster, progress).run(partial(journal_of, unattacked))
-
-        result = result_of(measurement, folder.resolve().name, "", settings.claim, cluster.size)
-        result = with_command(result, str(source), settings, folder)
+        result = result_of(measurement, folder.resolve().name)
+        # A run is named from the working folder, so that its two commands write and read a folder of its own name.
+        stored_source = with_paths(str(source), partial(portable, run=None if run else folder))
         if run:
-            began = time.perf_counter()
-            result = _with_other_epochs(result, run, model, subject, settings, journal_of, cluster, progress)
-            seconds["epochs"] = time.perf_counter() - began
-        result = replace(result, seconds=result.seconds | {stage: round(own, 4) for stage, own in seconds.items()})
-        path = cluster.by_leader(partial(store, result, measurement, settings, folder))
+            training = training_info(run, stored_source, epoch, result.accuracy.get("pgd20"), last_outcomes)
+            result = replace(result, training=training).shareable()
+        result = with_command(result, stored_source, settings, folder)
+        path = cluster.by_leader(partial(store, result, measurement, folder))
         progress.note(f"Stored {path}")
         if settings.save_adversarial:
-            cluster.by_leader(partial(save_adversarial, measurement, settings))
-            cluster.by_leader(journal.discard)  # it holds every break again
+            cluster.by_leader(partial(save_breaks, measurement, settings.save_adversarial))
+            cluster.by_leader(measurement.discard_journal)  # The journal is a second copy of every break.
     return result, path
 
 
@@ -126,22 +122,19 @@ def evaluate(
     kind, model = type(model).__name__, as_module(model)
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if unusable := [setting for setting in _FOR_FILES if getattr(settings, setting)]:
-        raise UsageError(f"`{unusable[0]}` is for bench.evaluate_checkpoint, which works with files.")
-    tensors = list(chain(model.parameters(), model.buffers()))
-    device = choose_device(settings.device or str(tensors[0].device if tensors else getattr(x, "device", "cpu")))
+    for setting in _SETTINGS_FOR_FILES:
+        if getattr(settings, setting):
+            raise UsageError(f"`{setting}` is for bench.evaluate_checkpoint, which works with files.")
+    first_tensor = next(chain(model.parameters(), model.buffers()), x)
+    device = choose_device(settings.device or str(getattr(first_tensor, "device", "cpu")))
     with _undisturbed(device), borrowed(model, device) as network:
         code = classes_digest(map(type, network.modules()))
         source = ModelSource(kind, lambda *_: (network, kind), normalization=NONE, code_sha256=code)
         subject = subject_on(source, "in memory", dataset_in_memory(x, y, settings.n), settings, device, progress)
-        measurement = Measurement(plan_attacks(subject, settings, progress), Journal(), ALONE, progress).run()
-        keywords = "".join(f", {key}={value!r}" for key, value in given.items())
-        return result_of(
-            measurement,
-            name or kind,
-            f"bench.evaluate(model, {'data' if y is None else 'x, y'}{keywords})",
-            settings.claim,
-        )
+        measurement = Measurement(plan_evaluation(subject, settings, progress), Workspace(progress))
+        measurement.run()
+        arguments = ["model", "data" if y is None else "x, y", *(f"{key}={value!r}" for key, value in given.items())]
+        return result_of(measurement, name or kind, f"bench.evaluate({', '.join(arguments)})")
 
 
 def evaluate_held_out(
@@ -155,13 +148,14 @@ def evaluate_held_out(
     with _undisturbed(device):
         subject = open_subject(open_source(file, settings), file, settings, device, SILENT, examples)
         with eval_mode(subject.model):
-            measurement = Measurement(plan_trial(subject, settings, progress), Journal(), ALONE, progress).run_trial()
-        return result_of(measurement, run.folder.name, "")
+            measurement = Measurement(plan_trial(subject, settings, progress), Workspace(progress))
+            measurement.run_trial()
+        return result_of(measurement, run.folder.name)
 
 
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
-    """By the caller's autocast or inference mode, and leaving the caller's random state alone."""
+    """Keep the caller's autocast and inference mode out of the evaluation, and leave its random state alone."""
     with (
         explaining_memory(),
         torch.inference_mode(False),
@@ -173,57 +167,10 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _finished_run(path: Path) -> Run | None:
-    if not path.is_dir():
-        return None
-    run = Run(path)
-    if not run.config_path.exists() and any(path.glob(f"*/{run.config_path.name}")):
-        raise UsageError(f"{path} is not a run folder. bench.evaluate_all takes a folder of runs.")
-    config = run.config()
-    if (done := len(run.history())) < (epochs := config.settings["epochs"]):
-        raise UsageError(
-            f"{path} has finished {done} of {epochs} epochs. Repeat its train command to finish it, or give "
-            f"{run.checkpoint('last')} to evaluate it as it is."
-        )
-    return run
-
-
-def _usual_folder(path: Path, model: ModelSource) -> Path:
-    in_a_run = model.card and Run(path.parent).config_path.exists()
-    return Path("runs") / (f"{path.resolve().parent.name}-{path.stem}" if in_a_run else model.name)
-
-
-def _with_other_epochs(
-    result: Result,
-    run: Run,
-    best: ModelSource,
-    subject: Subject,
-    settings: EvalSettings,
-    journal_of: Callable[[Subject], Journal],
-    cluster: Cluster,
-    progress: Progress,
-) -> Result:
-    """PGD-20 on a run's last and kept epochs. The figures show overfitting, and choose nothing."""
-    if not (best.card and best.card.training and (epoch := best.card.training.epoch)):
-        raise UsageError(f"{run.checkpoint('best')} was not written by bench train. Give that file, not its folder.")
-
-    def outcomes(checkpoint: Path, heading: str) -> dict[str, str]:
-        assert subject.dataset
-        device, verdicts = subject.first(1).device, result.outcomes
-        other = subject_on(open_source(str(checkpoint), settings), "", subject.dataset, settings, device, SILENT)
-        if other.about_model.sha256 != subject.about_model.sha256:
-            progress.note(heading)
-            measurement = Measurement(plan_pgd20(other, settings, progress), journal_of(other), cluster, progress)
-            measurement.run_attacks()
-            verdicts = measurement.verdicts()
-        return {key: verdicts[key] for key in ("clean", "pgd20") if key in verdicts}
-
-    def accuracy(kept: int) -> dict[str, float]:
-        found = outcomes(run.kept_checkpoint(kept), f"Kept epoch {kept}:")
-        return {"epoch": kept} | {key: 100 * count_ones(own) / len(own) for key, own in found.items()}
-
-    last = outcomes(run.checkpoint("last"), "The last checkpoint, for Overfit:")["pgd20"] if result.threat.eps else None
-    by_epoch = [] if settings.skip_epochs else list(map(accuracy, run.kept_epochs()))
-    folder = result.model.source.removesuffix("/best.safetensors")
-    training = training_info(run, folder, epoch, result.accuracy.get("pgd20"), last)
-    return replace(result, training=training, by_epoch=by_epoch or None).shareable()
+def _usual_folder(source: Path, run: Run | None, model: ModelSource) -> Path:
+    """Return the folder for results when the user names none."""
+    if run:
+        return run.folder
+    if model.card and Run(source.parent).config_path.exists():  # It is one checkpoint of a run.
+        return Path("runs", f"{source.resolve().parent.name}-{source.stem}")
+    return Path("runs", model.name)

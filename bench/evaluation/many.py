@@ -4,16 +4,18 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from bench.errors import BenchError, UsageError
+from bench.evaluation.asked_threats import Asked, asked_threats, trained_threats
+from bench.evaluation.figures import FIGURES, asked_figures
 from bench.evaluation.flow import evaluate_and_store
 from bench.evaluation.plan import check_files
-from bench.evaluation.settings import Asked, EvalSettings, asked_threats, trained_threats
+from bench.evaluation.settings import EvalSettings
 from bench.files import walk
 from bench.leaderboards.boards import Board, make_boards
 from bench.leaderboards.render.summary import threat_summaries
@@ -22,6 +24,7 @@ from bench.progress import SILENT, Progress
 from bench.records.result import Result
 from bench.records.run import Run
 from bench.records.store import SUPERSEDED, TRIALS
+from bench.records.weight_folders import is_model_folder
 from bench.settings import flag, parse_settings
 from bench.wording import cause, listing
 
@@ -30,16 +33,18 @@ Source = Path | str
 
 @dataclass(frozen=True)
 class Evaluations:
-    results: list[dict[str, Any]]  # a summary of each, with the `path` of the whole
-    failed: list[dict[str, Any]]  # each has `source`, `norm`, `eps` and `error`
+    """What `evaluate_all` found."""
+
+    results: list[dict[str, Any]]  # A summary of each result, with the `path` of the whole.
+    failed: list[dict[str, Any]]  # Each has `source`, `norm`, `eps` and `error`.
     boards: list[Board]
+    remarks: list[str] = field(default_factory=list)  # What the figures have to say, in sentences.
 
     def to_dict(self) -> dict[str, Any]:
-        threats = threat_summaries(self.boards, least=1)
         return {
             "kind": "bench-evaluations",
             "format": 1,
-            "threats": threats,
+            "threats": threat_summaries(self.boards, least=1),
             "results": self.results,
             "failed": self.failed,
         }
@@ -56,57 +61,73 @@ def evaluate_all(
     settings = parse_settings(EvalSettings, given)
     places = [str(source) for source in ([sources] if isinstance(sources, Source) else sources)]
     study = read_study([Path(place).expanduser() for place in places])
-    models = _models(places, progress)
-    threats = _threats(asked, list(models))
-    work = [(source, own) for source in models for threat in threats for own in threats_meant(threat, source)]
-    for name, count in [("step", len(work) / len(models)), ("save_adversarial", len(work)), ("claim", len(work))]:
-        if getattr(settings, name) is not None and count > 1:
-            raise UsageError(f"{flag(name)} serves one threat{' and one model' * (name != 'step')}. Leave it out.")
+    models = _find_models(places, progress)
+    threats = _with_radii_of_runs(asked, list(models))
+    work = [(source, meant) for source in models for threat in threats for meant in threats_meant(threat, source)]
+    _refuse_flags_for_one(settings, len(models), len(work))
     check_files(settings)
 
-    results, summaries, failed = [], [], []
+    results, summaries, failed, remarks = [], [], [], []
     for number, (source, threat) in enumerate(work, start=1):
         progress.note(f"[{number}/{len(work)}] {source}")
         folder = Path(out, models[source]) if out else None
         try:
             result, path = evaluate_and_store(source, folder, replace(settings, **threat._asdict()), progress)
-        except Exception as error:  # a user's network can raise anything
+        except Exception as error:  # A user's network can raise anything.
             message = str(error) if isinstance(error, BenchError) else cause(error)
             progress.note(f"Failed: {message}")
             failed.append({"source": source, **threat._asdict(), "error": message})
-            if isinstance(error, UsageError) and len(failed) == len(work) and _alike(failed):
+            all_failed_alike = len(failed) == len(work) and all(failure["error"] == message for failure in failed)
+            if isinstance(error, UsageError) and all_failed_alike:
                 raise
         else:
-            results.append(_for_tables(result))
+            results.append(_slimmed(result))
             summaries.append(_summary(source, path, result))
+            remarks += _remarks(source, result)
         _release_memory()
-    return Evaluations(summaries, failed, make_boards(results, names=study.names))
+    return Evaluations(summaries, failed, make_boards(results, names=study.names), remarks)
 
 
 def holds_runs(source: Source) -> bool:
-    """Whether it is a folder, and not itself a run."""
-    return (path := Path(source).expanduser()).is_dir() and not _is_run(path)
+    """Say whether `source` is a folder in which to look for runs, and not itself a model."""
+    path = Path(source).expanduser()
+    return path.is_dir() and not is_model_folder(path) and not _is_run(path)
+
+
+def threats_meant(asked: Asked, source: Source) -> list[Asked]:
+    """Return the threats for one model. Where the user names none, a run that was trained under several meets all."""
+    trained = _trained_for(source) if asked == Asked(None, None) else []
+    return trained if len(trained) > 1 else [asked]
+
+
+def _refuse_flags_for_one(settings: EvalSettings, models: int, evaluations: int) -> None:
+    if settings.step is not None and evaluations > models:
+        raise UsageError("--step serves one threat. Leave it out.")
+    names = ["save_adversarial"] if settings.save_adversarial else []
+    names += [fields(figure)[0].name for figure in asked_figures(settings) if figure.serves_one_evaluation]
+    if names and evaluations > 1:
+        raise UsageError(f"{flag(names[0])} serves one threat and one model. Leave it out.")
 
 
 def _is_run(folder: Path) -> bool:
-    """Even a damaged one, which must be named and not passed over. Other tools write a config.json too."""
+    """A damaged run counts too, so that it is named and not passed over. Another tool's config.json does not."""
     run = Run(folder)
     with suppress(UsageError):
         return bool(run.config())
     return any(path.exists() for path in (run.history_path, run.state_path, run.checkpoint("best")))
 
 
-def _models(places: list[str], progress: Progress) -> dict[str, Path]:
-    """Each once, with its folder under --out."""
+def _find_models(places: list[str], progress: Progress) -> dict[str, Path]:
+    """Return each model once, with the folder under --out that its results go to."""
     models: dict[Path, tuple[str, Path]] = {}
     for place in places:
         path = Path(place).expanduser()
         if not holds_runs(path):
-            name = f"{path.parent.name}-{path.stem}" if _is_run(path.parent) else path.stem if path.is_file() else ""
-            models.setdefault(path.resolve(), (place, Path((name or path.resolve().name) * (len(places) > 1))))
+            folder = Path(_folder_name(path)) if len(places) > 1 else Path()
+            models.setdefault(path.resolve(), (place, folder))
         elif runs := list(_runs_in(path)):
             models |= {run.resolve(): (str(run), run.relative_to(path)) for run in runs}
-        elif len(places) > 1:  # runs/* also names the leaderboard's folder
+        elif len(places) > 1:  # The pattern runs/* also names the leaderboard's folder.
             progress.note(f"{place} holds no run.")
     if not models:
         raise UsageError(
@@ -116,20 +137,20 @@ def _models(places: list[str], progress: Progress) -> dict[str, Path]:
     return dict(models.values())
 
 
+def _folder_name(model: Path) -> str:
+    if _is_run(model.parent):
+        return f"{model.parent.name}-{model.stem}"
+    return model.stem if model.is_file() else model.resolve().name
+
+
 def _runs_in(root: Path) -> Iterator[Path]:
-    """A search's trials and losers are left out, as they are from the leaderboard."""
+    """Yield the runs under a folder. A search's trials and losers are left out, as they are from the leaderboard."""
     for folder, subfolders, _ in walk(root):
         if _is_run(folder):
             subfolders.clear()
             if not any(folder.glob(f"results/*{SUPERSEDED}")):
                 yield folder
-        subfolders[:] = [own for own in subfolders if not own.startswith(".") and own != TRIALS]
-
-
-def threats_meant(asked: Asked, source: Source) -> list[Asked]:
-    """Where the user names none, a run that was trained under several meets them all."""
-    own = _trained_for(source) if asked == Asked(None, None) else []
-    return own if len(own) > 1 else [asked]
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != TRIALS]
 
 
 def _trained_for(source: Source) -> list[Asked]:
@@ -138,28 +159,26 @@ def _trained_for(source: Source) -> list[Asked]:
     return []
 
 
-def _threats(asked: list[Asked], sources: list[str]) -> list[Asked]:
-    """A norm without a radius gets those that the runs were trained for, so that all rows meet the same threats."""
-    trained: set[Asked] = set()
-    for source in sources:
-        trained.update(_trained_for(source))
-    norms = sorted({norm for norm, _ in trained if norm})
-    if len(norms) > 1 and any(norm is None and eps for norm, eps in asked):
+def _with_radii_of_runs(asked: list[Asked], sources: list[str]) -> list[Asked]:
+    """Give a norm without a radius every one that a run was trained for, so that all rows meet the same threats."""
+    trained = {threat for source in sources for threat in _trained_for(source)}
+    norms = sorted({threat.norm for threat in trained if threat.norm})
+    if len(norms) > 1 and any(threat.norm is None and threat.eps for threat in asked):
         raise UsageError(f"These runs were trained under {' and '.join(norms)}. Say with --norm which --eps is for.")
     threats = []
-    for named, eps in asked:
-        norm = named or (norms[0] if eps == 0 and norms else None)  # with no attack, norms would only part the rows
-        theirs = sorted(radius for own, radius in trained if own == norm and radius and eps is None)
-        threats += [Asked(norm, radius) for radius in theirs] or [Asked(norm, eps)]
+    for threat in asked:
+        if threat == Asked(None, 0) and norms:  # With no attack, different norms would only part the rows.
+            threats.append(Asked(norms[0], 0.0))
+        elif threat.eps is None:
+            radii = sorted(other.eps for other in trained if other.norm == threat.norm and other.eps)
+            threats += [Asked(threat.norm, radius) for radius in radii] or [threat]
+        else:
+            threats.append(threat)
     return threats
 
 
-def _alike(failed: list[dict[str, Any]]) -> bool:
-    return len({failure["error"] for failure in failed}) == 1
-
-
-def _for_tables(result: Result) -> Result:
-    """Without what would add up over many results."""
+def _slimmed(result: Result) -> Result:
+    """Drop what the closing tables do not read, and what would add up over many results."""
     outcomes = {key: sys.intern(kept) for key, kept in result.outcomes.items() if not key.startswith("autoattack/")}
     training = result.training and replace(result.training, history=[])
     return replace(
@@ -176,11 +195,18 @@ def _summary(source: str, path: Path, result: Result) -> dict[str, Any]:
         "accuracy": result.accuracy,
         "interval": asdict(result.interval),
         "worst_class": result.worst_class,
-        **{key: value for key, value in result.to_dict().items() if key in ("targeted", "claim", "smallest_median")},
-        "corruptions": result.corruptions and {"mean": result.corruptions.mean},
+        **{key: value for figure in FIGURES for key, value in figure.summary(result).items()},
         "flags": result.to_dict()["flags"],
         "notes": result.notes,
     }
+
+
+def _remarks(source: str, result: Result) -> Iterator[str]:
+    for figure in FIGURES:
+        if sentence := figure.sentence(result):
+            yield f"{source}, {result.threat.label}: {sentence}"
+        for note in result.notes.get(figure.key, []):
+            yield f"{figure.title}: {note}"
 
 
 def _release_memory() -> None:

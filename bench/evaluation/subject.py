@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,43 +16,37 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from bench.attacks.modes import eval_mode
-from bench.attacks.threat import Threat
-from bench.data.faults import quick_to_read, seen_in_training
-from bench.data.headers import dataset_name
-from bench.data.loading import load_dataset
 from bench.data.split import Dataset, Split, representative_order
-from bench.errors import UsageError
-from bench.evaluation.settings import EvalSettings, trained_threats
+from bench.evaluation.asked_threats import trained_threats
+from bench.evaluation.finding_data import check_seen_in_training, read_dataset, with_data_of_run
+from bench.evaluation.settings import EvalSettings
 from bench.models.checkpoint import state_tensors
-from bench.models.image_format import ImageFormat
 from bench.models.model_source import ModelSource
 from bench.models.programs import frozen_weights
 from bench.models.sources import open_model
-from bench.norms import DEFAULT_NORM, NORMS
 from bench.opening.model import Opened, open_on_data
-from bench.plugins.consent import consented_data, consented_data_dir
 from bench.progress import Progress
 from bench.records.identity import Identity, defining, identity
 from bench.records.result import DataInfo, ModelInfo
-from bench.records.run import RunConfig
-from bench.settings import radius_and_step, radius_warning
-from bench.wording import counted, dimensions, listing
-
-RANDOM = "random"  # as a target
+from bench.records.run import Run, RunConfig
+from bench.threats import DEFAULT_NORM, Threat, make_threat
+from bench.wording import counted, dimensions
 
 
 @dataclass(frozen=True)
 class Subject:
-    model: nn.Module  # takes pixels; frozen, in eval mode, and on the device of the examples
+    model: nn.Module  # It takes pixels. It is frozen, in eval mode, and on the device of the examples.
     about_model: ModelInfo
     examples: Split
     about_data: DataInfo
     outputs: int
     threat: Threat
-    flags: dict[str, str] = field(default_factory=dict)  # by code: reasons for doubt found on opening model and data
-    code_sha256: str | None = None  # of the user's files that define the network
-    class_names: list[str] | None = None  # by label, where the data names its classes
-    dataset: Dataset | None = None  # that the examples are from
+    flags: dict[str, str] = field(default_factory=dict)  # By code, the doubts that opening model and data raised.
+    code_sha256: str | None = None  # The hash of the user's files that define the network.
+    class_names: list[str] | None = None  # By label, where the data names its classes.
+    dataset: Dataset | None = None  # The examples come from its test part.
+    test_set_size: int | None = None  # It is unknown for arrays in memory, which are often a slice of a test set.
+    run: Run | None = None  # The run whose best epoch the model is, if its folder was named.
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         x = self.examples.inputs(indices)
@@ -76,27 +69,28 @@ def open_subject(
     progress: Progress,
     held_out: Callable[[Dataset], Split] | None = None,
 ) -> Subject:
-    """The model in the file `path`, on the data that the user names or else on its own.
+    """Open the model in the file `path`, on the data that the user names or else on its run's.
 
-    `held_out` picks the examples that stand in for its test set.
+    `held_out` picks the examples that stand in for the test set.
     """
     run = source.card.training if source.card else None
-    settings = settings if settings.data else _on_its_own_data(settings, run, Path(path), progress)
-    data = str(settings.data)
+    if not settings.data:
+        settings = with_data_of_run(settings, run, Path(path), progress)
 
     def read(class_order: str | None) -> Dataset:
-        dataset = _dataset(data, source, replace(settings, class_order=class_order), Path(path), bool(held_out))
+        ordered = replace(settings, class_order=class_order)
+        dataset = read_dataset(source, ordered, Path(path), need_train=bool(held_out))
         return replace(dataset, test=held_out(dataset)) if held_out else dataset
 
-    subject = subject_on(source, path, read(settings.class_order), settings, device, progress, lambda: read("sorted"))
-    if source.image_format and source.image_format.size != subject.examples.shape and not settings.image_size:
-        size = dimensions(source.image_format.size)
-        progress.note(f"Warning: the model is for images of {size}, and arrays are not resized.")
-    return (
-        replace(subject, flags=subject.flags | _seen_in_training(run, data, subject))
-        if run and not held_out
-        else subject
-    )
+    subject = subject_on(source, path, read(settings.class_order), settings, device, progress, partial(read, "sorted"))
+    dataset, flags = subject.dataset, subject.flags
+    assert dataset and dataset.test is not None
+    wanted = source.image_format
+    if wanted and wanted.size != subject.examples.shape and not settings.image_size:
+        progress.note(f"Warning: the model is for images of {dimensions(wanted.size)}, and arrays are not resized.")
+    if run and not held_out:
+        flags = flags | check_seen_in_training(run, str(settings.data), dataset, subject.examples)
+    return replace(subject, flags=flags, test_set_size=len(dataset.test))
 
 
 def subject_on(
@@ -108,6 +102,7 @@ def subject_on(
     progress: Progress,
     sorted_by_folder: Callable[[], Dataset] | None = None,
 ) -> Subject:
+    """Open a model on data that has been read. `sorted_by_folder` reads it again with its folders counted from 0."""
     opened = open_on_data(
         source,
         dataset,
@@ -122,33 +117,39 @@ def subject_on(
     for parameter in network.parameters():
         parameter.requires_grad_(False)
     examples = _chosen_examples(dataset, settings, progress)
-    layout = f"{own}{', channels last' * own.channels_last}" if (own := opened.fit.layout) else None
+    about_model = describe_model(network, path, opened.arch, str(opened.normalization))
+    if layout := opened.fit.layout:
+        about_model = replace(about_model, layout=f"{layout}, channels last" if layout.channels_last else str(layout))
+    model_names = None if settings.class_order else opened.class_names
     return Subject(
-        opened.model(),
-        replace(describe_model(network, path, opened.arch, str(opened.normalization)), layout=layout),
-        examples.to(device),
-        DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note),
-        opened.fit.probed.outputs,
-        _chosen_threat(settings, run.settings if run else {"norm": source.norm}, examples, progress),
-        opened.flags | _unmatched_classes(opened, settings, progress),
-        source.code_sha256,
-        source.class_names if source.class_names and not settings.class_order else _names_by_label(dataset, run),
-        dataset,
+        model=opened.model(),
+        about_model=about_model,
+        examples=examples.to(device),
+        about_data=DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note),
+        outputs=opened.fit.probed.outputs,
+        threat=_chosen_threat(settings, run.settings if run else {"norm": source.norm}, examples, progress),
+        flags=opened.flags | _unmatched_classes(opened, settings, progress),
+        code_sha256=source.code_sha256,
+        class_names=model_names or _names_by_label(dataset, run),
+        dataset=dataset,
     )
 
 
 def evaluation_identity(subject: Subject, settings: EvalSettings, *, with_scope: bool = True) -> Identity:
-    """With what the settings left open as opening has settled it, so that a default equals its value."""
+    """Identify an evaluation. What the settings left open counts as it was settled, so a default equals its value."""
     model, threat = subject.about_model, subject.threat
     settled: dict[str, Any] = {
         "arch": model.arch,
         "normalize": model.normalization,
         "layout": model.layout,
         "n": len(subject.examples),
+        "norm": threat.norm,
+        "eps": threat.eps,
+        "step": threat.step,
     }
-    settled |= {"norm": threat.norm, "eps": threat.eps, "step": threat.step}
     hashes = {"model": model.sha256, "data": subject.about_data.sha256, "labels": subject.about_data.sha256}
-    hashes |= {"arch": subject.code_sha256} if subject.code_sha256 else {}
+    if subject.code_sha256:
+        hashes["arch"] = subject.code_sha256
     return identity(defining(settings, with_scope=with_scope) | settled, hashes)
 
 
@@ -166,10 +167,14 @@ def describe_model(network: nn.Module, source: str, arch: str, normalization: st
 
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
-    """The model in eval mode, to be frozen for the while; a copy, if it must move, become fp32 or get its shapes."""
+    """Lend a caller's model in eval mode, and restore it afterwards.
+
+    A copy is lent instead if the model would have to move, become fp32 or get its shapes.
+    """
     tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
     if any(is_lazy(t) or t.dtype != torch.float32 or t.device != device or t.is_inference() for t in tensors):
-        lazy = {id(buffer): nn.UninitializedBuffer() for buffer in model.buffers() if is_lazy(buffer)}  # not copyable
+        # A lazy buffer cannot be copied, so the copy gets a new one.
+        lazy = {id(buffer): nn.UninitializedBuffer() for buffer in model.buffers() if is_lazy(buffer)}
         model = copy.deepcopy(model, lazy).float().to(device)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     buffers = [
@@ -184,7 +189,7 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_()
-        for layer, name, buffer, saved in buffers:  # a layer may edit a buffer or replace it, even in eval mode
+        for layer, name, buffer, saved in buffers:  # A layer may edit a buffer or replace it, even in eval mode.
             buffer.data.copy_(saved)
             setattr(layer, name, buffer)
 
@@ -202,16 +207,15 @@ def _chosen_examples(dataset: Dataset, settings: EvalSettings, progress: Progres
     return test.select(order[: settings.n])
 
 
-def _chosen_threat(settings: EvalSettings, own: Mapping[str, Any], examples: Split, progress: Progress) -> Threat:
-    """`own` is what is known of the model's norm and ε. The step is evaluation's own, never training's."""
-    norm = settings.norm or own["norm"] or DEFAULT_NORM
-    eps = dict(trained_threats(own)).get(norm) if settings.eps is None else settings.eps
-    if eps is None:
-        eps = NORMS[norm].usual_radius(math.prod(examples.shape))
-    eps, step = radius_and_step(norm, eps, settings.step)
-    if warning := radius_warning(norm, eps):
+def _chosen_threat(settings: EvalSettings, trained: Mapping[str, Any], examples: Split, progress: Progress) -> Threat:
+    """`trained` holds what is known of the model's norm and ε. PGD's step is never taken from training."""
+    norm = settings.norm or trained["norm"] or DEFAULT_NORM
+    eps = dict(trained_threats(trained)).get(norm) if settings.eps is None else settings.eps
+    threat = make_threat(norm, eps, settings.step, values=math.prod(examples.shape))
+    threat.check()
+    if warning := threat.warning():
         progress.note(warning)
-    return Threat(norm, eps, step, 20)
+    return threat
 
 
 def _unmatched_classes(opened: Opened, settings: EvalSettings, progress: Progress) -> dict[str, str]:
@@ -233,80 +237,3 @@ def _names_by_label(dataset: Dataset, run: RunConfig | None) -> list[str] | None
     if run and run.class_names and dataset.class_order == "matched":
         dataset = replace(dataset, class_names=dataset.class_names | run.class_names)
     return dataset.label_names()
-
-
-def _on_its_own_data(
-    settings: EvalSettings, run: RunConfig | None, checkpoint: Path, progress: Progress
-) -> EvalSettings:
-    if not (run and run.data_source):
-        raise UsageError("This model does not say what data it is for. Pass --data, such as --data cifar10.")
-    if run.lacks_test_data and not settings.labels:
-        raise UsageError(f"{run.data_source} has only training data. Name the test data with --data.")
-    if dataset_name(data := run.data_source) is None:
-        data = str(consented_data(run, data, checkpoint, settings.trust_code))
-        progress.note(f"Reading {data}, on which it was trained (--data overrides it).")
-    if (stored := run.settings.get("labels")) and not settings.labels:
-        columns = "".join(re.findall(r":[^:/\\]+,[^:/\\]+$", stored))
-        table = consented_data(run, stored.removesuffix(columns), checkpoint, settings.trust_code)
-        settings = replace(settings, labels=f"{table}{columns}")
-    first_label = run.settings.get("first_label") if settings.first_label is None else settings.first_label
-    return replace(settings, data=data, first_label=first_label)
-
-
-def _dataset(data: str, source: ModelSource, settings: EvalSettings, checkpoint: Path, need_train: bool) -> Dataset:
-    run = source.card.training if source.card else None
-    folder = Path(settings.data_dir) if settings.data_dir else None
-    if run and not folder:
-        folder = consented_data_dir(run, checkpoint, settings.trust_code)
-    side = settings.image_size or (run.settings.get("image_size") if run else None)
-    read = partial(
-        load_dataset,
-        data,
-        data_dir=folder,
-        image_format=ImageFormat(**run.image_format) if run and run.image_format else source.image_format,
-        image_size=(3, side, side) if side else None,
-        labels=settings.labels,
-        first_label=settings.first_label,
-        class_order=settings.class_order,
-        class_names=run.class_names if run else source.class_names,
-        channels=source.card.shape[0] if source.card else None,
-        need_train=need_train,
-    )
-    dataset = read()
-    names = dataset.label_names() or source.class_names
-    if settings.labels and (target := settings.target) and target != RANDOM and class_named(target, names) is None:
-        return read(target_column=target)
-    return dataset
-
-
-def class_named(word: str, names: list[str] | None) -> int | None:
-    """By its number, its name, or one of the synonyms in its name."""
-    if word.strip().isdecimal():
-        return int(word)
-    wanted, spellings = word.strip().casefold(), [name.casefold() for name in names or []]
-    labels = [k for k, name in enumerate(spellings) if wanted == name]
-    labels = labels or [k for k, name in enumerate(spellings) if wanted in name.split(", ")]
-    if len(labels) > 1:
-        raise UsageError(
-            f"Several classes are called {word!r}. Give the number of one: {listing(list(map(str, labels)))}."
-        )
-    return next(iter(labels), None)
-
-
-def _seen_in_training(run: RunConfig, data: str, subject: Subject) -> dict[str, str]:
-    dataset, settings = subject.dataset, run.settings
-    assert dataset and dataset.test is not None
-    if dataset_name(data) == run.data_source and not settings.get("extra_data"):
-        return {}  # a published split
-    if run.data_seen:
-        seen = seen_in_training(run.data_seen, dataset.test if quick_to_read(dataset.test) else subject.examples)
-        return {"seen_in_training": seen} if seen else {}
-    # Without that sample there is only the hash of the training data as a whole.
-    if dataset.train and quick_to_read(dataset.train) and Path(data).name == Path(run.data_source).name:
-        trained = dataset.train.select(torch.arange(len(dataset.train))[: settings["train_size"]])
-        if trained.digest() != run.data_sha256.partition("+")[0]:
-            return {
-                "seen_in_training": f"The training part of {dataset.name} has changed since this model was trained, "
-                "so the test part may hold its training examples."
-            }
-    return {}

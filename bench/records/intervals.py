@@ -13,7 +13,7 @@ Z = 1.96
 @dataclass(frozen=True)
 class Spread:
     mean: float
-    sd: float | None  # over seeds; unknown with one
+    sd: float | None  # The standard deviation over seeds, which is unknown with one seed.
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Score(Spread):
 
 
 def spread(values: Sequence[float | None]) -> Spread | None:
+    """Summarise the values that are known, if there are any."""
     known = [value for value in values if value is not None and math.isfinite(value)]
     if not known:
         return None
@@ -36,26 +37,33 @@ def spread(values: Sequence[float | None]) -> Spread | None:
 
 
 def score(outcomes: Sequence[str]) -> Score:
-    """The mean accuracy of one outcome string per seed, with Wilson's interval.
+    """Return the mean accuracy of one outcome string per seed, with Wilson's interval.
 
     The seeds share their examples, so more seeds do not make the test sample larger.
     """
     seeds, n = len(outcomes), len(outcomes[0])
     counts = [count_ones(kept) for kept in outcomes]
     share = sum(counts) / (seeds * n)
-    centre = (n * share + Z * Z / 2) / (n + Z * Z)
-    half = Z * math.sqrt(n * share * (1 - share) + Z * Z / 4) / (n + Z * Z)
     squares = seeds * sum(count * count for count in counts) - sum(counts) ** 2
     sd = 100 * math.sqrt(squares / (seeds * (seeds - 1))) / n if seeds > 1 else None
-    low, high = max(centre - half, 0) if share else 0, min(centre + half, 1) if share < 1 else 1
-    return Score(100 * share, sd, 100.0 * low, 100.0 * high, seeds, n)
+    low, high = wilson(share, n)
+    return Score(100 * share, sd, low, high, seeds, n)
+
+
+def wilson(share: float, n: float) -> tuple[float, float]:
+    """Return Wilson's 95% interval, in percent, for a share that was seen among `n` examples."""
+    centre = (n * share + Z * Z / 2) / (n + Z * Z)
+    half = Z * math.sqrt(n * share * (1 - share) + Z * Z / 4) / (n + Z * Z)
+    low = max(centre - half, 0) if share > 0 else 0
+    high = min(centre + half, 1) if share < 1 else 1
+    return 100.0 * low, 100.0 * high
 
 
 def count_ones(kept: str) -> int:
-    return int(kept, 2).bit_count()  # str.count is far slower
+    return int(kept, 2).bit_count()  # This is far quicker than str.count.
 
 
 def survivors(outcomes: Sequence[str]) -> str:
-    """An example survives if it does in every string that reaches it."""
+    """Combine outcomes. An example survives if it does in every string that is long enough to cover it."""
     length = max(map(len, outcomes))
     return f"{reduce(and_, (int(kept.ljust(length, '1'), 2) for kept in outcomes)):0{length}b}"

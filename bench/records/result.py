@@ -12,19 +12,20 @@ from typing import Any
 import msgspec
 
 from bench.errors import ResultError
-from bench.norms import NORMS
+from bench.records.behaviour import Sample
 from bench.records.intervals import Score, count_ones, score
 from bench.records.paths import file_name, with_paths, without_folders
 from bench.records.run import Invocation
 from bench.records.tuning import SearchInfo
 from bench.suites import attack_of
+from bench.threats import THREATS, make_threat
 
 FORMAT = 1
 KIND = "bench-result"
 FEWEST_FOR_WORST_CLASS = 5  # examples
 # These flags say only that PGD is weak here. Any other may reach every figure.
 _FLAGS_ON_PGD = ("pgd_undercut", "small_step")
-_NULLABLE = ("training", "last_pgd20", "overfit")  # any other field is left out while it is unknown
+_NULLABLE = ("training", "last_pgd20", "overfit")  # Any other field is left out while it is unknown.
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,15 @@ class ModelInfo:
     normalization: str
     parameters: int
     sha256: str
-    layout: str | None = None  # in which it was given the examples, if not with channels first
+    layout: str | None = None  # The layout in which it was given the examples, unless that was channels first.
 
 
 @dataclass(frozen=True)
 class DataInfo:
     name: str
     classes: int
-    sha256: str  # of the evaluated examples and their labels, in order
-    note: str = ""  # a caveat that travels with the data set
+    sha256: str  # The hash of the evaluated examples and their labels, in order.
+    note: str = ""  # A caveat that travels with the data set.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class ThreatInfo:
     norm: str
     eps: float
     step: float
+
+    @property
+    def label(self) -> str:
+        """Name the threat in full, as in "ℓ∞ ε = 8/255"."""
+        return make_threat(self.norm, self.eps, self.step).label
 
 
 @dataclass(frozen=True)
@@ -80,46 +86,47 @@ class Flag:
 
 @dataclass(frozen=True)
 class TrainingInfo:
-    """How one of our own checkpoints was trained."""
+    """How one of our checkpoints was trained."""
 
-    settings: dict[str, Any]  # every training setting, defaults filled in
+    settings: dict[str, Any]  # Every training setting, with the defaults filled in.
     command: str
-    data_sha256: str  # of the training examples
+    data_sha256: str  # The hash of the training examples.
     seconds: float
     device: str
-    epoch: int  # of the evaluated checkpoint
-    history: list[dict[str, int | float]]  # one entry per epoch; empty for a checkpoint outside its run folder
-    last_pgd20: float | None = None  # PGD-20 test accuracy of the last checkpoint
+    epoch: int  # The epoch that was evaluated.
+    history: list[dict[str, int | float]]  # One entry for each epoch.
+    last_pgd20: float | None = None  # The last epoch's test accuracy under PGD-20.
     overfit: float | None = None  # 100 · (best − last) / best
     # The rest are stored only where they are known.
-    code: dict[str, str] | None = None  # by setting: the hash of the user's code, or of the weights, that it names
-    levers: list[str] | None = None  # the precision and speed-ups that training's attack really used
-    notes: list[str] | None = None  # what happened during the run that a reader should know
+    code: dict[str, str] | None = None  # By setting, the hash of the user's code or of the weights that it names.
+    levers: list[str] | None = None  # The precision and speed-ups that training's attack really used.
+    notes: list[str] | None = None  # What happened during the run that a reader should know.
     search: SearchInfo | None = None
-    last_outcomes: str | None = None  # per example, whether the last checkpoint survived PGD-20
+    last_outcomes: str | None = None  # For each example, whether the last epoch survived PGD-20.
     invocation: Invocation | None = None
-    passes: int | None = None  # of one example through the network, forward or backward, in the whole training
+    passes: int | None = None  # How often an example went through the network, forward or backward, in all.
+    behaviour: dict[str, Sample] | None = None  # By setting, a sample of what the user's function returned.
 
 
 @dataclass(frozen=True)
 class CellRecord:
-    """What a sweep's cell was given. By it, the result alone shows on another machine that the cell is done."""
+    """What a sweep's cell was given. With it, the result alone shows on another machine that the cell is done."""
 
-    trained: list[Any]  # the hashes of the files of training data
-    evaluated: dict[str, Any] | None  # the evaluation's identity
-    validation: list[float] | None  # robust and clean accuracy at the best epoch
-    init: str | None = None  # the hash of the initial weights
+    trained: list[Any]  # The hashes of the files of training data.
+    evaluated: dict[str, Any] | None  # The evaluation's identity.
+    validation: list[float] | None  # Robust and clean accuracy at the best epoch.
+    init: str | None = None  # The hash of the initial weights.
 
 
 @dataclass(frozen=True)
 class Corruptions:
     """Accuracy in percent on a folder laid out as CIFAR-10-C."""
 
-    name: str  # of the folder
-    sha256: str  # of the evaluated rows and their labels
-    examples: int  # of each severity
-    accuracy: dict[str, list[float]]  # by corruption, from the mildest severity on
-    mean: float  # over all corruptions and severities
+    name: str  # The folder's name.
+    sha256: str  # The hash of the evaluated rows and their labels.
+    examples: int  # How many each severity has.
+    accuracy: dict[str, list[float]]  # By corruption, from the mildest severity on.
+    mean: float  # The mean over all corruptions and severities.
 
 
 @dataclass(frozen=True)
@@ -133,28 +140,26 @@ class Claim:
     """A published accuracy in percent, held against ours."""
 
     value: float
-    verdict: str  # consistent; refuted, if our interval lies below it; not reached, if above
-
-    @classmethod
-    def against(cls, value: float, ours: Interval) -> "Claim":
-        return cls(value, "refuted" if ours.high < value else "not reached" if ours.low > value else "consistent")
+    verdict: str  # It is "consistent", "refuted" or "not reached".
 
 
 @dataclass(frozen=True)
 class TargetedSuccess:
-    target: str  # as the user named it
-    success: float  # the percentage that was driven to its target class
-    examples: int  # whose label is not their target
+    target: str  # The target as the user named it.
+    success: float  # The percentage of the examples that was driven to its target class.
+    examples: int  # How many examples have a label other than their target.
 
 
 @dataclass(frozen=True)
 class Result:
+    """One model, evaluated on some examples under one threat."""
+
     name: str
     model: ModelInfo
     data: DataInfo
     threat: ThreatInfo
-    # Per attack, one character per example: "1" if it is still classified correctly. The keys are "clean", "pgd20",
-    # "fast", "autoattack", its stages ("autoattack/apgd-ce", …), "torchattacks:NAME" and "best_known".
+    # Each attack has one character for each example: "1" if it is still classified correctly. The keys are "clean",
+    # "pgd20", "fast", "autoattack", its stages ("autoattack/apgd-ce", …), each added attack and "best_known".
     # AutoAttack's strings are shorter when it was given only the first examples.
     outcomes: dict[str, str]
     flags: list[Flag]
@@ -163,27 +168,28 @@ class Result:
     device: str
     versions: dict[str, str]
     command: str
-    autoattack_standard: bool = True  # false with 2 or 3 classes, where APGD-T is undefined
+    autoattack_standard: bool = True  # It is false with 2 or 3 classes, where APGD-T is undefined.
     training: TrainingInfo | None = None
-    curve: list[list[float]] = field(default_factory=list)  # [ε, accuracy] pairs
-    code: dict[str, str] = field(default_factory=dict)  # hashes of the user's code: "network", and by attack
-    levers: dict[str, list[str]] = field(default_factory=dict)  # by attack: the precision and speed-ups really used
-    refused: dict[str, int] = field(default_factory=dict)  # by attack: its points outside the ball or [0, 1]
-    notes: dict[str, list[str]] = field(default_factory=dict)  # by attack: what it needed, or why it could not run
-    autoattack_version: str = "standard"  # or "rand", its authors' version for random models
+    curve: list[list[float]] = field(default_factory=list)  # Pairs of a radius and the accuracy there.
+    code: dict[str, str] = field(default_factory=dict)  # Hashes of the user's code: the "network", and each attack.
+    levers: dict[str, list[str]] = field(default_factory=dict)  # By attack, the precision and speed-ups it used.
+    refused: dict[str, int] = field(default_factory=dict)  # By attack, how many of its points lay outside the threat.
+    notes: dict[str, list[str]] = field(default_factory=dict)  # By attack or figure, what a reader should know.
+    autoattack_version: str = "standard"  # It is "rand" for a random model.
     # The rest are stored only where they are known.
-    labels: str | None = None  # each example's class, as in "3 8 8 0"
-    class_names: list[str] | None = None  # by label
-    first_sha256: str | None = None  # of the first example, by which samples of different lengths are matched
-    curve_attack: str | None = None  # the key of the attack behind `curve`; PGD-20 if unknown
+    labels: str | None = None  # Each example's class, as in "3 8 8 0".
+    class_names: list[str] | None = None  # The name of each label.
+    first_sha256: str | None = None  # The hash of the first example, which matches samples of different lengths.
+    curve_attack: str | None = None  # The key of the attack behind `curve`. Without one, it is PGD-20.
     corruptions: Corruptions | None = None
-    by_epoch: list[dict[str, int | float]] | None = None  # for each kept epoch: "epoch", "clean" and attacks' keys
-    smallest: list[float | None] | None = None  # per example: the least radius of a break found; 0 if misclassified
+    by_epoch: list[dict[str, int | float]] | None = None  # Each kept epoch has "epoch", "clean" and "pgd20".
+    smallest: list[float | None] | None = None  # Each example's smallest breaking radius. It is 0 if misclassified.
     targeted: TargetedSuccess | None = None
     claim: Claim | None = None
-    invocation: Invocation | None = None  # of `bench eval`; none for a model in memory
+    invocation: Invocation | None = None  # The flags of `bench eval`. A model in memory has none.
     sweep: CellRecord | None = None
-    lent_hashes: bool | None = None  # it was stored without a hash of the user's code, and has another result's
+    lent_hashes: bool | None = None  # It was stored without a hash of the user's code, and has another result's.
+    behaviour: dict[str, Sample] | None = None  # By attack, a sample of what the user's function returned.
 
     @property
     def examples(self) -> int:
@@ -191,24 +197,25 @@ class Result:
 
     @property
     def accuracy(self) -> dict[str, float]:
-        """Percent of examples that each attack left correct."""
+        """Give the percentage of the examples that each attack left correct."""
         return {name: 100 * count_ones(kept) / len(kept) for name, kept in self.outcomes.items()}
 
     @property
     def interval(self) -> Interval:
-        """Wilson's 95% interval of the best known accuracy."""
+        """Give Wilson's 95% interval of the best known accuracy."""
         found = score([self.outcomes["best_known"]])
         return Interval(found.low, found.high)
 
     @property
     def smallest_median(self) -> float | None:
-        """Over the examples that are classified correctly. None if there are none, or half of them were not broken."""
+        """Give the median smallest radius of the correct examples, or None if half of them were not broken."""
         radii = [math.inf if radius is None else radius for radius in self.smallest or [] if radius != 0]
-        return middle if radii and (middle := median(radii)) < math.inf else None
+        middle = median(radii) if radii else math.inf
+        return middle if middle < math.inf else None
 
     @cached_property
     def per_class(self) -> dict[str, dict[str, float]]:
-        """By class name: `examples`, `clean`, and the best known `accuracy` with its interval, `low` to `high`."""
+        """Give each class's `examples`, `clean` accuracy, and best known `accuracy` with its `low` and `high`."""
         if not self.labels:
             return {}
         members = class_members(self.labels, self.class_names)
@@ -225,19 +232,23 @@ class Result:
 
     @property
     def telling_classes(self) -> list[str]:
-        """Those with enough examples to be called the worst."""
-        return [name for name, own in self.per_class.items() if own["examples"] >= FEWEST_FOR_WORST_CLASS]
+        """List the classes that have enough examples to be called the worst."""
+        return [name for name, found in self.per_class.items() if found["examples"] >= FEWEST_FOR_WORST_CLASS]
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"kind": KIND, "format": FORMAT, "examples": self.examples, "accuracy": self.accuracy}
         summary["interval"] = asdict(self.interval)
-        summary |= {"smallest_median": self.smallest_median} if self.smallest else {}
+        if self.smallest:
+            summary["smallest_median"] = self.smallest_median
         if self.per_class:
             summary |= {"worst_class": self.worst_class, "per_class": self.per_class}
-        return summary | asdict(self, dict_factory=_known) | ({"sweep": asdict(self.sweep)} if self.sweep else {})
+        stored = asdict(self, dict_factory=_known)
+        if self.sweep:  # Its unknown fields are stored too, as null.
+            stored["sweep"] = asdict(self.sweep)
+        return summary | stored
 
     def shareable(self) -> "Result":
-        """Without any absolute path."""
+        """Return the result without any absolute path, which would name its owner's folders."""
 
         def by_attack(table: dict[str, Any]) -> dict[str, Any]:
             return {with_paths(key, file_name): value for key, value in table.items()}
@@ -249,7 +260,12 @@ class Result:
         source, arch = with_paths([self.model.source, self.model.arch], file_name)
         return replace(
             self,
-            **{name: by_attack(getattr(self, name)) for name in ("outcomes", "seconds", "code", "levers", "refused")},  # type: ignore[arg-type]
+            outcomes=by_attack(self.outcomes),
+            seconds=by_attack(self.seconds),
+            code=by_attack(self.code),
+            levers=by_attack(self.levers),
+            refused=by_attack(self.refused),
+            behaviour=self.behaviour and by_attack(self.behaviour),
             model=replace(self.model, source=source, arch=arch),
             flags=[
                 Flag(flag.code, without_folders(flag.message), with_paths(flag.attack, file_name))
@@ -262,7 +278,7 @@ class Result:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
-        """The inverse of `to_dict`. Raises `ResultError` for anything that `to_dict` could not have written."""
+        """Read what `to_dict` wrote. Anything that it could not have written raises a `ResultError`."""
         if not isinstance(stored, dict) or stored.get("kind") != KIND:
             raise ResultError("it is not a result of `bench eval`")
         try:
@@ -272,7 +288,7 @@ class Result:
         except msgspec.ValidationError as error:
             raise ResultError(f"it is damaged ({str(error).replace('`$.', '`')})") from None
         result._check_outcomes()
-        if result.threat.norm not in NORMS or not 0 <= result.threat.eps < math.inf:
+        if result.threat.norm not in THREATS or not 0 <= result.threat.eps < math.inf:
             raise ResultError(f"its threat ({result.threat.norm}, ε = {result.threat.eps}) is not one that bench has")
         accuracy = result.accuracy
         if stored.get("examples") != result.examples or summary.keys() != accuracy.keys():
@@ -306,7 +322,7 @@ class _Summary:
 
 
 def class_members(labels: str, names: Sequence[str] | None) -> dict[str, list[int]]:
-    """The examples of each class that has any. A class without a name of its own goes by its number too."""
+    """Return the examples of each class that has any, by its name. A name that is shared gets the label added."""
     by_label: dict[int, list[int]] = {}
     for example, label in enumerate(map(int, labels.split())):
         by_label.setdefault(label, []).append(example)
@@ -316,7 +332,12 @@ def class_members(labels: str, names: Sequence[str] | None) -> dict[str, list[in
 
 
 def class_scores(outcomes: Sequence[str], members: dict[str, list[int]]) -> dict[str, Score]:
-    return {name: score(["".join(itemgetter(*own)(kept)) for kept in outcomes]) for name, own in members.items()}
+    """Score each class, given one string of outcomes for each seed."""
+    scores = {}
+    for name, examples in members.items():
+        pick = itemgetter(*examples)
+        scores[name] = score(["".join(pick(kept)) for kept in outcomes])
+    return scores
 
 
 def _known(items: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import pytest
 
 from bench.cli.main import main
 from bench.evaluation import recording
+from bench.evaluation.figures import FIGURES
 from tests.evaluation.specimens import Files, shorten_autoattack
 
 
@@ -17,8 +18,9 @@ def short_autoattack(monkeypatch):
 def no_pictures(request, monkeypatch):
     """Drawing takes longer than these evaluations do."""
     if "pictures" not in request.fixturenames:
-        for plot in ("plot_examples", "plot_curve", "plot_epochs"):
-            monkeypatch.setattr(recording, plot, lambda *_: None)
+        monkeypatch.setattr(recording, "plot_examples", lambda *_: None)
+        for figure in FIGURES:
+            monkeypatch.setattr(figure, "picture", None)
 
 
 @pytest.fixture

@@ -9,14 +9,8 @@ from PIL import Image
 from torch import nn
 
 import bench
-from bench.data.in_memory import dataset_in_memory
-from bench.evaluation import pictures, recording
-from bench.evaluation.plan import forecast, plan_attacks
-from bench.evaluation.settings import EvalSettings
-from bench.evaluation.subject import subject_on
-from bench.models.model_source import ModelSource
-from bench.models.normalization import NONE
-from bench.progress import SILENT
+from bench.cli.main import main
+from bench.evaluation import pictures, saved_breaks
 from bench.records.store import read_results
 from tests.evaluation.specimens import EPS, examples, linear, verdicts
 
@@ -162,7 +156,7 @@ def test_saved_breaks_bear_out_best_known(bench_eval, files, tmp_path):
 
 
 def test_breaks_that_would_not_fit_are_refused_at_once(bench_eval, files, monkeypatch):
-    monkeypatch.setattr(recording, "_COPIES", 2**40)
+    monkeypatch.setattr(saved_breaks, "_COPIES", 2**40)
     assert "Lower --n" in bench_eval(*files.words, "--save-adversarial=breaks.npz").mistake
 
 
@@ -219,19 +213,18 @@ def test_folders_that_are_not_finished_runs(bench_eval, trained, tmp_path):
     assert "0 of 8 epochs" in bench_eval(tmp_path).mistake
 
 
-def test_a_long_evaluation_first_says_what_it_may_cost(files, notes):
-    plan = plan_attacks(subject_on(*in_memory(files)), EvalSettings(), notes)
-    correct = torch.ones(40, dtype=torch.bool)
-    assert forecast(plan, correct, 1e-6) is None
-    sentence = forecast(plan, correct, 0.1)
-    assert all(
-        part in sentence for part in ("11 h", "--suite fast (13 min)", "--autoattack-n 10 (2.9 h)", "--n 10 (2.7 h)")
-    )
-
-
-def in_memory(files):
-    source = ModelSource("", lambda *_: (files.model, ""), normalization=NONE)
-    return source, "", dataset_in_memory(files.x, files.y), EvalSettings(), torch.device("cpu"), SILENT
+def test_a_results_two_commands_repeat_it_in_an_empty_folder(bench_eval, capsys, tmp_path, monkeypatch, no_plots):
+    bench.train(tmp_path / "my runs/first", arch="fc-a", data="digits", epochs=1, steps=1, train_size=100, seed=3)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    for number, named in enumerate([tmp_path / "my runs/first", "first"]):
+        result = bench_eval(named, "--suite=pgd", "--n=20", "--json").json
+        (empty := tmp_path / f"empty{number}").mkdir()
+        monkeypatch.chdir(empty)
+        assert main(shlex.split(result["training"]["command"])[1:]) == 0
+        capsys.readouterr()
+        again = bench_eval(*shlex.split(result["command"])[2:], "--json").json
+        assert (again["name"], again["model"], again["outcomes"]) == ("first", result["model"], result["outcomes"])
 
 
 def test_the_saved_file_holds_the_clean_images_and_both_predictions(bench_eval, files, pictures, tmp_path):

@@ -6,8 +6,9 @@ import torch
 
 import bench
 from bench.evaluation.batches import Journal
-from bench.evaluation.corruptions import STANDARD
+from bench.evaluation.figures.corruptions import STANDARD
 from bench.records.store import read_results
+from tests.evaluation.specimens import Around
 
 
 def corrupt(files, folder, names=("fog", "snow")):
@@ -105,3 +106,18 @@ def test_only_a_changed_corruption_is_measured_again_even_under_another_threat(f
     assert [stage for stage in stages if stage in before.accuracy] == ["snow"]
     assert after.accuracy == {"fog": before.accuracy["fog"], "snow": by_hand(files, folder / "snow.npy", 40)}
     assert after.sha256 != before.sha256
+
+
+def test_a_folder_with_the_counts_and_types_of_cifar_10_c(tmp_path):
+    """Its files have 50,000 rows of 32×32×3 bytes. Only the rows that are read are written, so the file is sparse."""
+    labels = torch.randint(10, (10_000,), generator=torch.Generator().manual_seed(0))
+    np.save(tmp_path / "labels.npy", labels.repeat(5).byte().numpy())
+    fog = np.lib.format.open_memmap(tmp_path / "fog.npy", "w+", np.uint8, (50_000, 32, 32, 3))
+    for severity in range(5):  # The top row of pixels spells the label, in fewer images as the fog thickens.
+        legible = 100 - 20 * severity
+        spelled = torch.cat([labels[:legible], (labels[legible:100] + 1) % 10]).numpy()
+        fog[10_000 * severity + np.arange(100), 0, spelled] = 255
+    fog.flush()
+    reader = Around(torch.nn.Identity(), before=lambda x: x[:, 0, 0, :10])
+    found = bench.evaluate(reader, torch.rand(100, 3, 32, 32), labels[:100], eps=0, n=100, corruptions=tmp_path)
+    assert found.corruptions.accuracy == {"fog": [100, 80, 60, 40, 20]}

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import bench
-from bench.evaluation.curve import whole_curve
+from bench.evaluation.figures.smallest import whole_curve
 from tests.evaluation.specimens import EPS, Around, distances, examples, linear
 
 FACTORS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)

@@ -12,11 +12,11 @@ from torch.nn import functional as F
 import bench
 from bench.attacks import adaptation, autoattack, checks
 from bench.attacks.attack_model import AttackModel
-from bench.attacks.threat import Threat
 from bench.attacks.verifier import Verifier
 from bench.evaluation import inspection
 from bench.evaluation.batches import Batches
 from bench.evaluation.outcomes import Outcome, expected_verdicts
+from bench.threats import make_threat
 from tests.evaluation.specimens import EPS, Around, codes, distances, exactly_robust, examples, linear
 
 
@@ -106,7 +106,7 @@ def test_the_quick_look_lets_no_reference_defence_pass(shared, name):
     net = runpy.run_path(reference / "nets.py")["small_bn"]().eval()
     net.load_state_dict(torch.load(reference / "small_bn_l2.pt"))
     model = runpy.run_path(reference / "defences.py")[name](net).requires_grad_(False)
-    x, threat = F.interpolate(torch.rand(2, 3, 4, 4), 32, mode="bilinear"), Threat("linf", 4 / 255, 1 / 255, 20)
+    x, threat = F.interpolate(torch.rand(2, 3, 4, 4), 32, mode="bilinear"), make_threat("linf", 4 / 255, 1 / 255, 20)
     assert adaptation.looks_ordinary(net, AttackModel(net), threat, x)
     if model.random:
         assert "random_output" in checks.check_outputs(Verifier(model), x)

@@ -1,7 +1,5 @@
 """Each reason to doubt a result, on a model that has that fault."""
 
-from collections import Counter
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,7 @@ from torch.nn import functional as F
 
 import bench
 from bench.attacks import checks
-from bench.evaluation import flow
+from bench.evaluation import doubts, flow
 from bench.evaluation.measurement import Measurement
 from bench.files import write_json
 from tests.evaluation.specimens import EPS, Around, codes, distances, exactly_robust, examples, linear
@@ -124,7 +122,7 @@ def test_accuracy_at_chance_is_flagged_but_not_a_few_right_answers():
     model = linear()
     x, y = examples(model)
     assert "chance_accuracy" in codes(evaluate(model, x, torch.where(torch.arange(40) < 9, y, (y + 1) % 5)))
-    assert not checks.check_accuracy(3, 3, 2) | checks.check_accuracy(1300, 10_000, 10)
+    assert not doubts.check_accuracy(3, 3, 2) | doubts.check_accuracy(1300, 10_000, 10)
 
 
 @pytest.mark.parametrize(("share", "flagged"), [(0.049, True), (0.05, False)])
@@ -147,8 +145,35 @@ def test_a_collapsed_model():
     assert "predicts class 2 for 40 of 40" in {flag.code: flag.message for flag in result.flags}["collapsed"]
 
 
-def test_data_of_one_class_is_not_a_collapse():
-    assert not checks.check_predictions(Counter({3: 50}), torch.full((50,), 3))
+@pytest.mark.parametrize(
+    ("rare", "found", "flagged"),
+    [(9, 0, True), (1, 0, True), (20, 1, True), (0, 0, False), (2, 2, False), (9, 4, False)],
+)
+def test_a_constant_answer_is_flagged_however_common_its_class(rare, found, flagged):
+    """Of 100 examples a few are of the rare class, and the model finds some of those."""
+    x, y = torch.zeros(100, 2), torch.zeros(100)
+    x[:found, 1], x[found:, 0], y[:rare] = 1, 1, 1
+    assert ("collapsed" in codes(bench.evaluate(nn.Identity(), x, y, eps=0))) == flagged
+
+
+def test_a_flag_on_pgd_leaves_the_fast_attacks_figure_alone():
+    model = linear()
+    weak_step = evaluate(model, *examples(model), suite="fast", step=1e-6)
+    for flag in bench.Result.from_dict(weak_step.to_dict()).flags:
+        assert [key for key in ("clean", "pgd20", "fast", "autoattack") if flag.doubts(key)] == ["pgd20"]
+        assert flag.doubts_best_of(["pgd20", "mine.py:attack"]) and not flag.doubts_best_of(["pgd20", "fast"])
+    assert codes(weak_step) == {"small_step", "pgd_undercut"}
+    softmax = evaluate(Around(model, after=nn.Softmax(1)), *examples(model), suite="fast")
+    assert any(flag.doubts_best_of(["pgd20", "fast"]) for flag in softmax.flags)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9])
+def test_masked_classes_count_as_absent(mask):
+    model = linear(4)
+    x, y = examples(model)
+    masked = Around(model, after=lambda z: torch.cat([torch.full_like(z[:, :2], mask), z], 1))
+    result = evaluate(masked, x, y + 2, suite="fast")
+    assert (result.outcomes["fast"], result.flags) == (exactly_robust(model, x, y, "linf"), [])
 
 
 def test_a_warning_of_autoattack_does_not_outlive_its_model():

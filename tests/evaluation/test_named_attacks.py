@@ -7,8 +7,8 @@ import torch
 import torchattacks
 
 import bench
-from bench.attacks.threat import Threat
 from bench.attacks.torchattacks import named_attack
+from bench.threats import make_threat
 from tests.evaluation.specimens import EPS, exactly_robust, examples, linear
 
 
@@ -52,7 +52,7 @@ def test_the_radius_and_the_step_reach_an_attack_under_any_name(name, eps):
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 2))
     x, y = torch.full((4, 3, 8, 8), 0.5), torch.zeros(4, dtype=torch.int64)
     change = (
-        named_attack(f"torchattacks:{name}").run(model.forward, Threat("linf", eps, eps / 4, 20), x, y, 2, 0) - x
+        named_attack(f"torchattacks:{name}").run(model.forward, make_threat("linf", eps, eps / 4, 20), x, y, 2, 0) - x
     ).abs()
     assert change.max() <= eps + 1e-6 and change.mean() > 0.7 * eps
 

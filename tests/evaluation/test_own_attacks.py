@@ -87,6 +87,17 @@ def edits_the_model(model, x, y, threat):
 def test_an_attack_that_cheats_gains_nothing(cheat, refused):
     result, key = measured(cheat), f"test_own_attacks.py:{cheat.__name__}"
     assert (result.accuracy[key], result.refused, result.threat.eps) == (100, {key: refused}, EPS["linf"])
+    assert [(flag.code, flag.attack) for flag in result.flags] == ([("points_refused", key)] if refused else [])
+
+
+@pytest.mark.parametrize(("outside", "flagged"), [(40, True), (15, True), (2, False)])
+def test_an_attack_whose_points_were_often_refused_shows_no_accuracy(bench_eval, binary, outside, flagged):
+    Path("mine.py").write_text(f"def attack(model, x, y, threat):\n    x[:{outside}] += 0.2\n    return x\n")
+    finished = bench_eval(*binary.words, "--suite=pgd", "--attack=mine.py:attack")
+    shown = " ".join(finished.out.split())
+    assert ("mine.py:attack refused 40" in shown, "No check raised a doubt" in shown) == (flagged, not flagged)
+    (stored,) = read_results([Path("runs")])
+    assert [flag.doubts("mine.py:attack") and not flag.doubts("pgd20") for flag in stored.flags] == [True] * flagged
 
 
 def test_a_point_in_the_ball_but_outside_the_unit_box_is_refused():

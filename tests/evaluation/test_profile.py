@@ -9,8 +9,8 @@ import pytest
 
 import bench
 from bench.evaluation import flow
+from bench.evaluation.asked_threats import asked_threats
 from bench.evaluation.batches import Journal
-from bench.evaluation.settings import asked_threats
 from bench.records.store import read_results
 from tests.evaluation.specimens import EPS, distances, exactly_robust
 

@@ -17,10 +17,38 @@ def test_every_result_has_wilsons_interval(bench_eval, files):
     ("end", "offset", "verdict"),
     [("high", 0.1, "refuted"), ("high", -0.1, "consistent"), ("low", 0.1, "consistent"), ("low", -0.1, "not reached")],
 )
-def test_a_claim_is_held_against_the_interval(bench_eval, files, end, offset, verdict):
-    value = round(bench_eval(*files.words, "--suite=pgd", "--json").json["interval"][end] + offset, 2)
-    finished = bench_eval(*files.words, "--suite=pgd", f"--claim={value}%", "--json")
+def test_arrays_in_memory_are_a_sample_of_the_claims_test_set(files, end, offset, verdict):
+    def evaluate(**given):
+        return bench.evaluate(files.model, files.x, files.y, norm="linf", eps=0.01, suite="pgd", **given)
+
+    assert evaluate(claim=getattr(evaluate().interval, end) + offset).claim.verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(1.01, "refuted"), (0, "consistent"), (-1.01, "not reached")])
+def test_a_claim_on_the_whole_test_set_has_no_sampling_error(bench_eval, files, offset, verdict):
+    value = round(2.5 * files.robust.count("1") + offset, 2)
+    finished = bench_eval(*files.words, "--suite=fast", f"--claim={value}%", "--json")
     assert finished.json["claim"] == {"value": value, "verdict": verdict} and verdict in finished.err
+
+
+@pytest.mark.parametrize(
+    ("claim", "n", "verdict"),
+    [
+        (66.7, 30, "consistent"),
+        (67, 30, "consistent"),
+        (66.8, 30, "refuted"),
+        (75, 9, "consistent"),
+        (75, 27, "refuted"),
+    ],
+)
+def test_a_claim_allows_for_its_rounding_and_for_the_examples_left_out(files, claim, n, verdict):
+    """Every third of 30 examples is wrong. Nine wrong among the first 27 leave at most 70% for the whole."""
+    files.x = files.x[:30]
+    files.y = files.model(files.x).argmax(1)
+    files.y[::3] = (files.y[::3] + 1) % 5
+    files.save()
+    result = bench.evaluate_checkpoint(files.weights, **files.given | {"eps": 0}, n=n, claim=claim)
+    assert (result.accuracy["clean"], result.claim.verdict) == (pytest.approx(200 / 3), verdict)
 
 
 def test_a_claim_of_none_robust_is_consistent_with_none(files):

@@ -10,7 +10,8 @@ import bench
 from bench.errors import AttackError
 from bench.evaluation import attacks, target
 from bench.hardware.tuning import untuned
-from bench.norms import NORMS as NORMS_BY_NAME
+from bench.threats import THREATS
+from bench.threats.balls import L2
 from tests.evaluation.specimens import EPS, Around, distances, exactly_robust, examples, linear, verdicts
 
 NORMS = pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -194,24 +195,16 @@ def test_autoattack_meets_the_model_itself_unless_asked(monkeypatch):
     assert (usual.levers["autoattack"], tuned.levers["autoattack"]) == (["fp32"], ["fp16"])
 
 
-def test_a_norm_added_from_outside_gets_our_attacks_and_a_refusal_from_autoattack(monkeypatch, notes):
-    class Halved(type(NORMS_BY_NAME["l2"])):
-        name, symbol, spellings, peer_name = "halved", "ℓ2/2", (), None
+def test_a_threat_that_autoattack_lacks_gets_our_attacks_and_a_note(monkeypatch):
+    class Unknown(L2):
+        norm, symbol, spellings, peer_name = "unknown", "ℓ?", (), None
 
-        def size(self, change):
-            return super().size(change) / 2
-
-        def direction(self, gradient):
-            return 2 * super().direction(gradient)
-
-    monkeypatch.setitem(NORMS_BY_NAME, "halved", Halved())
+    monkeypatch.setitem(THREATS, "unknown", Unknown)
     model = linear(2)
     x, y = examples(model)
-    result = bench.evaluate(model, x, y, norm="halved", eps=EPS["l2"] / 2, suite="fast")
+    result = bench.evaluate(model, x, y, norm="unknown", eps=EPS["l2"])
     assert result.outcomes["pgd20"] == result.outcomes["fast"] == exactly_robust(model, x, y, "l2")
-    with pytest.raises(AttackError, match=r"no ℓ2/2 version.*--suite fast"):
-        bench.evaluate(model, x, y, norm="halved", progress=notes)
-    assert "pgd20" not in notes.text
+    assert "autoattack" not in result.outcomes and "no ℓ? version" in result.notes["autoattack"][0]
 
 
 def test_a_radius_of_zero_reports_no_attack():
