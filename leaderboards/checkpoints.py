@@ -13,6 +13,7 @@ from bench.records.identity import CODE, run_identity
 from bench.records.intervals import survivors
 from bench.records.result import Flag, ModelInfo, Result, TrainingInfo
 from bench.records.upgrade import with_lent_hashes
+from bench.records.variants import with_variants_apart
 from bench.suites import ATTACKS, HALF_PRECISIONS, attack_of
 from bench.threats import make_threat
 
@@ -72,6 +73,7 @@ class Checkpoint:
     protocols: dict[str, Protocol]  # By attack.
     flags: list[Flag]
     results: list[Result]
+    stored_code: dict[str, str]  # The hashes as its run stored them. `code` also tells apart how the code behaved.
 
     @property
     def seed(self) -> Any:
@@ -80,6 +82,10 @@ class Checkpoint:
     @property
     def identity(self) -> tuple[Any, ...]:
         return _model_of(self.results[0]), self.recipe
+
+    @property
+    def has_edited_network(self) -> bool:
+        return _has_edited_network(self.results[0])
 
     @cached_property
     def smallest(self) -> list[float]:
@@ -150,16 +156,19 @@ def recipe_from(settings: Settings, code: Mapping[str, str]) -> Recipe:
 
 def merge(results: Sequence[Result]) -> list[Checkpoint]:
     """Find the models among results on one data set and threat. The order of the results does not affect theirs."""
-    results = with_lent_hashes(_versions_apart(results))
+    stored_code = {(result.name, result.model.sha256): _training_code(result) for result in results}
+    results = with_lent_hashes(_versions_apart(with_variants_apart(results)))
     preferred = {
         key: _usual(_protocol(key, result) for result in results if key in result.outcomes)
         for key in {key for result in results for key in result.outcomes}
     }
     by_model = grouped(sorted(results, key=_precedence), _model_of)
-    return [checkpoint for of_one_model in by_model.values() for checkpoint in _merge_one(of_one_model, preferred)]
+    return [checkpoint for same in by_model.values() for checkpoint in _merge_one(same, preferred, stored_code)]
 
 
-def _merge_one(results: list[Result], preferred: Mapping[str, Protocol]) -> list[Checkpoint]:
+def _merge_one(
+    results: list[Result], preferred: Mapping[str, Protocol], stored_code: Mapping[tuple[str, str], dict[str, str]]
+) -> list[Checkpoint]:
     """Merge the results of one model. Two recipes can give the same weights, and each then gets a checkpoint."""
     outcomes, protocols = {}, {}
     for key in sorted({key for result in results for key in result.outcomes}):
@@ -170,7 +179,16 @@ def _merge_one(results: list[Result], preferred: Mapping[str, Protocol]) -> list
     trained = [result for result in results if result.training]
     return [
         Checkpoint(
-            first.name, first.model, first.training, recipe, _code_of(first), outcomes, protocols, flags, results
+            first.name,
+            first.model,
+            first.training,
+            recipe,
+            _code_of(first),
+            outcomes,
+            protocols,
+            flags,
+            results,
+            stored_code[first.name, first.model.sha256],
         )
         for recipe, (first, *_) in grouped(trained or results, _recipe_of).items()
     ]
@@ -203,19 +221,32 @@ def _all_met(attack: str, checkpoints: Sequence[Checkpoint], examples: int) -> b
     return attack in ATTACKS or len({checkpoint.protocols[attack] for checkpoint in checkpoints}) == 1
 
 
-def _model_of(result: Result) -> tuple[str, ...]:
+def _model_of(result: Result) -> tuple[Any, ...]:
     """Results are of one model only if all of this is the same."""
     model = result.model
-    return model.sha256, model.normalization, model.layout or "", result.code.get("network") or model.arch
+    network = result.code.get("network") or model.arch
+    return model.sha256, model.normalization, model.layout or "", network, _has_edited_network(result)
+
+
+def _has_edited_network(result: Result) -> bool:
+    return any(flag.code == "other_network" for flag in result.flags)
+
+
+def _training_code(result: Result) -> dict[str, str]:
+    return (result.training and result.training.code) or {}
 
 
 def _code_of(result: Result) -> dict[str, str]:
-    in_training = (result.training and result.training.code) or {}
-    return {key: sha256 for key, sha256 in (in_training | {"network": result.code.get("network")}).items() if sha256}
+    code = _training_code(result) | {"network": result.code.get("network")}
+    return {key: sha256 for key, sha256 in code.items() if sha256}
 
 
 def _recipe_of(result: Result) -> Recipe:
-    return recipe_from(settings_of(result.training), _code_of(result)) if result.training else frozenset()
+    """Weights in another network than the one that was trained are no seed of that training's row."""
+    if not result.training:
+        return frozenset()
+    recipe = recipe_from(settings_of(result.training), _code_of(result))
+    return recipe | {("network", "edited")} if _has_edited_network(result) else recipe
 
 
 def _protocol(attack: str, result: Result) -> Protocol:

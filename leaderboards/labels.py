@@ -23,6 +23,7 @@ class _Shown:
     implied: set[str]  # These are left out, since a column or another setting says them.
     code: dict[str, str]
     lacks_adversary: bool  # Its method usually has one.
+    has_edited_network: bool
 
 
 def recipe_title(settings: Settings) -> str:
@@ -65,6 +66,8 @@ def _phrases(row: _Shown, rows: Sequence[_Shown], varied: set[str], data_differ:
         yield f"{key}={setting(key, settings[key])}"
     if adds_awp(settings) and "awp_gamma" not in shown:
         yield "with AWP"
+    if row.has_edited_network:
+        yield "edited network"
     yield from once_each(_versions(row, rows))
     if data_differ:
         yield f"training data {settings['data_sha256'][:SHORT_HASH]}"
@@ -83,7 +86,7 @@ def _shown(checkpoint: Checkpoint, in_full: bool) -> _Shown:
     hidden = implied | THREAT if is_unattacked(settings) else implied
     lacks_adversary = settings.get("eps") == 0 and method_named(str(settings.get("method"))).attack is not None
     shown = {key: value for key, value in settings.items() if key not in hidden}
-    return _Shown(shown, implied, checkpoint.code, lacks_adversary)
+    return _Shown(shown, implied, checkpoint.code, lacks_adversary, checkpoint.has_edited_network)
 
 
 def _varies(key: str, rows: Sequence[_Shown]) -> bool:

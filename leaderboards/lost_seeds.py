@@ -28,7 +28,7 @@ class LostSeed:
 
     def shares_recipe_with(self, checkpoint: Checkpoint) -> bool:
         run = checkpoint.training
-        return run is not None and recipe_from(settings_of(run), run.code or {}) == self.recipe
+        return run is not None and recipe_from(settings_of(run), checkpoint.stored_code) == self.recipe
 
 
 def read_lost_seeds(paths: Iterable[Path]) -> list[LostSeed]:

@@ -7,6 +7,7 @@ from bench.leaderboards.boards import FastAudit, make_boards
 from bench.leaderboards.render.ranking import board_tables
 from bench.leaderboards.render.verdicts import answer
 from bench.records.identity import defining
+from bench.records.result import Flag
 from bench.records.store import read_result
 from bench.training.settings import train_settings
 from tests.leaderboards.synthetic import SOFTMAX, ones, result, searched, training
@@ -239,6 +240,15 @@ def test_the_same_weights_under_edited_code_are_two_models():
     rows = board(before, after).rows
     assert [row.scores["pgd20"].mean for row in rows] == [75, 25]
     assert rows[0].label != rows[1].label
+
+
+def test_weights_in_an_edited_network_neither_count_as_a_seed_nor_block_the_real_one():
+    edited = replace(run("1111"), flags=[Flag("other_network", "It gives other logits.")])
+    rows = board(run(), run(seed=1), edited).rows
+    assert [(row.label, row.rank, len(row.checkpoints)) for row in rows] == [
+        ("AT + MSGD", 1, 2),
+        ("AT + MSGD (edited network)", None, 1),
+    ]
 
 
 def test_a_weaker_pgd_cannot_top_a_board_until_it_is_measured_alike():
