@@ -70,7 +70,7 @@ def lost_recipe_warnings(lost: Sequence[LostSeed]) -> Iterator[str]:
     for runs in grouped(lost, lambda run: run.recipe).values():
         yield (
             f"{recipe_title(runs[0].settings)}, as trained in {runs[0].name}, has no row and no verdict: it diverged "
-            f"({when_they_diverged(runs)}), and no seed of it has a result."
+            f"({when_they_diverged(runs)}), and no other seed of it is reported."
         )
 
 

@@ -62,7 +62,9 @@ def record_attempts(folder: Path, retuned: Collection[str] = (), leaving: Collec
         return
     history, results = history_in(folder), list(_results(folder, leaving))
     boards = make_boards(results, studies={result.model.sha256: [study] for result in results})
-    current = [_attempt(board, pair) for board in boards for pair in board.asked]
+    # Without a plan, each row against the baseline is an attempt. A plan written afterwards allows for them.
+    asked = {board: board.planned if study.planned else board.comparisons for board in boards}
+    current = [_attempt(board, pair) for board in boards for pair in asked[board]]
     tuners_sides = {without_folders(words) for words in retuned}
     earlier = []
     for attempt in history.attempts:

@@ -97,6 +97,16 @@ def test_a_plan_that_never_saw_the_test_set_is_no_attempt(tmp_path):
     assert (study.chances, study.looks) == (1, [3, 5, 8, 12])
 
 
+def test_rows_that_a_plan_does_not_compare_are_no_attempt_but_a_plan_made_afterwards_pays(tmp_path):
+    plans = {"before": Study(planned=[("mart", "ft")]), "afterwards": Study()}
+    for name, plan in plans.items():
+        adopt_plan(tmp_path / name, plan)
+        for method, counts in COUNTS.items():
+            save(tmp_path / name / method, *recipe(method, *counts))
+        adopt_plan(tmp_path / name, Study(planned=[("mart", "at")]))
+    assert [study_in(tmp_path / name).chances for name in plans] == [1, 2]
+
+
 def test_what_the_user_wrote_in_the_plan_stays(tmp_path):
     save(tmp_path / "mine", *recipe("ft", 1))
     written = {"names": {"mart": "Wang et al."}, "planned": [["ft", "x"]], "runs": {"x": ["mine"]}, "why": "ours"}
