@@ -26,6 +26,7 @@ class Parameter:
 @dataclass(frozen=True)
 class Method:
     title: str
+    meaning: str = ""  # a few words that follow the title on a leaderboard
     parameters: tuple[Parameter, ...] = ()
     # The name of a function in `training/losses.py`. It is given those of the parameters that it names as keywords.
     loss: str = "adversarial_loss"
@@ -37,6 +38,7 @@ class Method:
 @dataclass(frozen=True)
 class OuterOptimizer:
     title: str
+    meaning: str = ""  # a few words that follow the title on a leaderboard
     parameters: tuple[Parameter, ...] = ()
     clips: bool = False  # whether it bounds each example's gradient
 
@@ -81,29 +83,64 @@ NFT_WEIGHT_DECAY = Parameter(
     "nft_weight_decay", None, _zero_as_absent, "the simplifier's weight decay (0)", group=_FRIENDLY
 )
 
-_TRADES = Method("TRADES", (KL_WEIGHT,), loss="trades_loss", views=2, attack="divergence")
-_MART = Method("MART", (KL_WEIGHT,), loss="mart_loss", views=2, attack="cross-entropy from the input")
+_TRADES = Method(
+    "TRADES",
+    "a trade-off between the clean loss and agreement under attack",
+    (KL_WEIGHT,),
+    loss="trades_loss",
+    views=2,
+    attack="divergence",
+)
+_MART = Method(
+    "MART",
+    "misclassification-aware adversarial training",
+    (KL_WEIGHT,),
+    loss="mart_loss",
+    views=2,
+    attack="cross-entropy from the input",
+)
+
+
+def _with_awp(method: Method, gamma: float) -> Method:
+    return replace(
+        method,
+        title=f"{method.title}-AWP",
+        meaning=f"{method.title} with adversarial weight perturbation",
+        parameters=(*method.parameters, replace(AWP_GAMMA, default=gamma), AWP_WARMUP),
+    )
+
 
 METHODS = {
-    "natural": Method("Natural", attack=None),
-    "at": Method("AT"),
+    "natural": Method("Natural", "training without an attack", attack=None),
+    "at": Method("AT", "adversarial training"),
     "trades": _TRADES,
     "mart": _MART,
-    "awp": Method("AWP", AWP),
-    "trades-awp": replace(
-        _TRADES, title="TRADES-AWP", parameters=(KL_WEIGHT, replace(AWP_GAMMA, default=0.005), AWP_WARMUP)
+    "awp": Method("AWP", "adversarial weight perturbation", AWP),
+    "trades-awp": _with_awp(_TRADES, gamma=0.005),
+    "mart-awp": _with_awp(_MART, gamma=0.01),
+    "fat": Method("FAT", "friendly adversarial training, whose attack stops early", (FAT_TAU,), attack="early-stopped"),
+    "ft": Method(
+        "FT",
+        "Friendly Training, which simplifies the examples early in the run",
+        (FT_RATIO, FT_STEPS, FT_RATE, FT_CONFIDENCE),
+        curriculum="ft",
     ),
-    "mart-awp": replace(_MART, title="MART-AWP", parameters=(KL_WEIGHT, *AWP)),
-    "fat": Method("FAT", (FAT_TAU,), attack="early-stopped"),
-    "ft": Method("FT", (FT_RATIO, FT_STEPS, FT_RATE, FT_CONFIDENCE), curriculum="ft"),
     "nft": Method(
-        "NFT", (FT_RATIO, NFT_RATE, NFT_ETA, NFT_FILTERS, NFT_BLOCKS, NFT_LABELS, NFT_WEIGHT_DECAY), curriculum="nft"
+        "NFT",
+        "Neural Friendly Training, in which a second network simplifies the examples",
+        (FT_RATIO, NFT_RATE, NFT_ETA, NFT_FILTERS, NFT_BLOCKS, NFT_LABELS, NFT_WEIGHT_DECAY),
+        curriculum="nft",
     ),
 }
 OUTER_OPTIMIZERS = {
-    "msgd": OuterOptimizer("MSGD"),
-    "engm": OuterOptimizer("ENGM", (ALPHA,), clips=True),
-    "engm-fast": OuterOptimizer("ENGM-fast", (ALPHA,), clips=True),
+    "msgd": OuterOptimizer("MSGD", "the usual training on a batch's mean gradient, by default SGD with momentum"),
+    "engm": OuterOptimizer(
+        "ENGM",
+        "example-normalised gradient descent with momentum, which bounds each example's gradient",
+        (ALPHA,),
+        clips=True,
+    ),
+    "engm-fast": OuterOptimizer("ENGM-fast", "a cheaper approximation of ENGM", (ALPHA,), clips=True),
 }
 
 

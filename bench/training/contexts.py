@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.attacks.threat import Threat
 from bench.errors import UsageError
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import generator_for
 from bench.plugins.calling import Context
+from bench.threats import Threat
 from bench.training.settings import TrainSettings
 
 
 class Contexts(nn.Module):
-    """A module, so that the resume state holds `state`."""
+    """Hands each plug-in its context. It is a module, so that the resume state holds `state`."""
 
     def __init__(
         self,
         settings: TrainSettings,
-        threat: Threat,
         examples: int,
         classes: int,
         updates_per_epoch: int,
@@ -32,17 +31,17 @@ class Contexts(nn.Module):
         super().__init__()
         self.settings, self.examples, self.classes = settings, examples, classes
         self.updates_per_epoch, self.cluster, self.device = updates_per_epoch, cluster, device
-        self.threat = threat
         self.state: dict[str, Any] = {}
         self.batch = torch.arange(settings.batch_size, device=device)  # the indices of the next update's examples
         self._seen: list[Tensor] = []
 
     def begin(self, update: int, batch_size: int, threat: Threat) -> None:
-        self._update, self.threat, self._calls = update, threat, Counter[str]()
+        self._update, self.threat = update, threat
+        self._calls: Counter[str] = Counter()
         self._seen.append(self.cluster.shard(self.batch[:batch_size]))
 
-    def of(self, role: str) -> Context:
-        """A repeated call draws the same numbers."""
+    def next_for(self, role: str) -> Context:
+        """Count a call of the plug-in in this role, and return its context. A repeated call draws the same numbers."""
         self._calls[role] += 1
         return Context(
             threat=self.threat,
@@ -57,9 +56,10 @@ class Contexts(nn.Module):
         )
 
     def end_epoch(self) -> None:
-        """Every process goes on from the state that a resumed run would read.
+        """Let every process go on from the state that a resumed run would read.
 
-        That is the first process's, in which a tensor with a row per example takes each row from whoever had it.
+        That is the first process's state, except that a tensor with one row per example takes each row from the
+        process that had the example.
         """
         seen, self._seen = torch.cat(self._seen).cpu(), []
         (first, _), *others = self.cluster.gather((self.get_extra_state(), seen))

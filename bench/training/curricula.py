@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bench import methods
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.output_gradients import is_class
 from bench.hardware.cluster import Cluster
 from bench.models.simplifiers import Simplifier
-from bench.norms import NORMS
+from bench.threats import Threat, make_threat
 from bench.training.inner import likeliest
 from bench.training.settings import TrainSettings
 
@@ -23,7 +24,7 @@ Part = nn.Module | torch.optim.Optimizer
 
 @dataclass
 class Curriculum:
-    """Leaves inputs as they are. `update` counts the weight updates made so far; the model is in eval mode."""
+    """The base class leaves inputs as they are. `update` counts the updates made so far. The model is in eval mode."""
 
     settings: TrainSettings
     model: nn.Module
@@ -39,49 +40,62 @@ class Curriculum:
     def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
         return x
 
+    def passes(self, update: int) -> int:
+        """Return the classifier's passes that `simplify` takes for each example."""
+        return 0
+
     def after_epoch(self, batches: Callable[[], Batches], update: int) -> None:
         pass
 
     def parts(self) -> dict[str, Part]:
-        """What belongs in the resume state."""
+        """Return what belongs in the resume state."""
         return {}
 
     def _scale(self, update: int) -> float:
-        last = self.settings.ft_ratio * self.settings.epochs * self.updates_per_epoch
-        return (1 - update / last) ** 2 if update < last * (1 - 1e-12) else 0  # 0.55 × 100 is just above 55
+        """Return how strongly to simplify. It falls along a parabola from one to zero."""
+        last = self.settings.value_of(methods.FT_RATIO) * self.settings.epochs * self.updates_per_epoch
+        has_ended = update >= last * (1 - 1e-12)  # In floating point, 0.55 × 100 is just above 55.
+        return 0 if has_ended else (1 - update / last) ** 2
 
     def _bounded(self, x: Tensor) -> Tensor:
-        """The papers leave the change unbounded; an attack needs pixels."""
-        return x.clamp(0, 1) if self.settings.eps else x
+        """The papers leave the change unbounded, but an attack needs inputs within their range."""
+        return self.settings.threats()[0].clip(x) if self.settings.eps else x
 
 
 class Friendly(Curriculum):
-    """Gradient descent on the input, for fewer steps as the run goes on."""
+    """Descends the loss on the input, for fewer steps as the run goes on."""
 
     def steps(self, update: int) -> int:
-        return math.floor(self.settings.ft_steps * self._scale(update) + 1e-9)
+        first_steps: int = self.settings.value_of(methods.FT_STEPS)
+        return math.floor(first_steps * self._scale(update) + 1e-9)
 
     def simplifies(self, update: int) -> bool:
         return self.steps(update) > 0
 
     def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
-        settings = self.settings
-        if settings.ft_rate is None:
-            radius = settings.eps or NORMS[settings.norm].usual_radius(self.example.numel())
-            norm, rate = settings.norm, radius / max(1, settings.ft_steps)
+        settings, threat = self.settings, None
+        confidence, papers_rate = settings.value_of(methods.FT_CONFIDENCE), settings.value_of(methods.FT_RATE)
+        if papers_rate is None:
+            threat = make_threat(settings.norm, settings.eps or None, values=self.example.numel())
+            rate = threat.radius / max(1, settings.value_of(methods.FT_STEPS))
         else:
-            norm, rate = None, settings.ft_rate / batch_size
+            rate = papers_rate / batch_size
 
         def descend(x: Tensor, y: Tensor) -> Tensors:
             for _ in range(self.steps(update)):
-                (x,) = self.attack_model.repeated(_ease, x, y, norm, rate, settings.ft_confidence)
+                (x,) = self.attack_model.repeated(_ease, x, y, threat, rate, confidence)
             return (x,)
 
         return self._bounded(self.attack_model.in_batches(descend, x, y)[0])
 
+    def passes(self, update: int) -> int:
+        return 2 * self.steps(update)
 
-def _ease(attack_model: AttackModel, x: Tensor, y: Tensor, norm: str | None, rate: float, confidence: float) -> Tensors:
-    """A step of size `rate` in `norm`. Without one it is the papers' step: `rate` times the raw gradient."""
+
+def _ease(
+    attack_model: AttackModel, x: Tensor, y: Tensor, threat: Threat | None, rate: float, confidence: float
+) -> Tensors:
+    """Take a step of size `rate` in the threat's measure. Without a threat, step as the papers do, by the gradient."""
 
     def unless_confident(logits: Tensor) -> Tensor:
         probabilities = logits.softmax(1)
@@ -91,28 +105,28 @@ def _ease(attack_model: AttackModel, x: Tensor, y: Tensor, norm: str | None, rat
         return (probabilities - goal) * still_hard[:, None]
 
     gradient = attack_model.gradient(x, unless_confident)[1]
-    return (x - rate * (NORMS[norm].direction(gradient) if norm else gradient),)
+    return (x - rate * (threat.direction(gradient) if threat else gradient),)
 
 
 @dataclass
 class NeuralFriendly(Curriculum):
-    """A network rewrites the inputs; it and the classifier take turns, an epoch each."""
+    """A second network rewrites the inputs. It and the classifier take turns to learn, an epoch each."""
 
     def __post_init__(self) -> None:
-        settings = self.settings
-        labels = self.classes if settings.nft_labels else 0
-        self.simplifier = Simplifier(tuple(self.example.shape), labels, settings.nft_filters, settings.nft_blocks)
-        self.simplifier.to(self.example.device)
-        self.optimizer = torch.optim.Adam(
-            self.simplifier.parameters(), settings.nft_rate, weight_decay=settings.nft_weight_decay or 0
-        )
+        value_of = self.settings.value_of
+        labels = self.classes if value_of(methods.NFT_LABELS) else 0
+        filters, blocks = value_of(methods.NFT_FILTERS), value_of(methods.NFT_BLOCKS)
+        self.simplifier = Simplifier(tuple(self.example.shape), labels, filters, blocks).to(self.example.device)
+        rate, decay = value_of(methods.NFT_RATE), value_of(methods.NFT_WEIGHT_DECAY) or 0
+        self.optimizer = torch.optim.Adam(self.simplifier.parameters(), rate, weight_decay=decay)
         self._averaged = self.cluster.averaging(self.simplifier)
 
     def parts(self) -> dict[str, Part]:
         return {"simplifier": self.simplifier, "simplifier_optimizer": self.optimizer}
 
     def simplifies(self, update: int) -> bool:
-        return self._scale(update - update % self.updates_per_epoch) > 0
+        first_of_the_epoch = update - update % self.updates_per_epoch
+        return self._scale(first_of_the_epoch) > 0
 
     def simplify(self, x: Tensor, y: Tensor, update: int, batch_size: int) -> Tensor:
         with torch.no_grad():
@@ -130,7 +144,7 @@ class NeuralFriendly(Curriculum):
 
     def loss(self, x: Tensor, y: Tensor, update: int) -> Tensor:
         simple = self.simplifier(x, y)
-        restraint = self.settings.nft_eta * (1 - self._scale(update))
+        restraint: float = self.settings.value_of(methods.NFT_ETA) * (1 - self._scale(update))
         return F.cross_entropy(self.model(self._bounded(simple).clone()), y) + restraint * F.mse_loss(simple, x)
 
 

@@ -29,7 +29,8 @@ class Product:
     width: int  # the last size of `inputs`
 
 
-Gradients = Tensor | Product  # a Tensor is (examples, *the parameter's shape)
+# A plain Tensor is shaped (examples, *the parameter's shape).
+Gradients = Tensor | Product
 
 
 @dataclass
@@ -40,11 +41,11 @@ class _Tap:
 
 
 class _Tapped(torch.autograd.Function):
-    """The identity, except in the pass that measures."""
+    """It passes its input and the gradient on unchanged, except in the pass that measures."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, token: Tensor, x: Tensor | None, meter: "NormMeter", tap: _Tap) -> Tensor:
-        ctx.mark_dirty(output)  # so that it need not be copied, and an in-place activation may follow
+        ctx.mark_dirty(output)  # Then it need not be copied, and an in-place activation may follow.
         ctx.set_materialize_grads(False)
         ctx.meter, ctx.tap = meter, tap
         return output
@@ -84,7 +85,7 @@ class NormMeter(TorchFunctionMode):
         self._squares: list[Tensor] = []
 
     def norms(self, losses: Tensor) -> Tensor:
-        """‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
+        """Return ‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
         self._without_rule |= self.without_rule(losses)
         self.measuring = True
         torch.autograd.grad(losses.sum(), self._token, retain_graph=True, allow_unused=True)
@@ -100,7 +101,7 @@ class NormMeter(TorchFunctionMode):
         return torch.stack(self._squares).sum(0).clamp_min(0).sqrt()
 
     def without_rule(self, losses: Tensor) -> set[Tensor]:
-        """The parameters whose gradients the taps would not see whole."""
+        """Return the parameters whose gradients the taps would not see whole."""
         return set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
 
     def receive(self, tap: _Tap, upstream: Tensor) -> None:
@@ -129,7 +130,7 @@ class NormMeter(TorchFunctionMode):
         return func(*args, **kwargs or {}) if output is None else output
 
     def _parameter(self, value: Any) -> Tensor | None:
-        """The parameter that `value` is, or is a reshaping of."""
+        """Return the parameter that `value` is, or is a reshaping of."""
         if not isinstance(value, Tensor) or not value.requires_grad:
             return None
         base = value._base
@@ -137,8 +138,10 @@ class NormMeter(TorchFunctionMode):
             value = base
         return self._parameters.get(id(value))
 
-    def _read(self, tap: _Tap, value: Any, gradients: Callable[[Tensor], Gradients], product: bool = False) -> Any:
-        """Note that `tap` measures this use of `value`, if it is a parameter; the operation reads what is returned."""
+    def _register_use(
+        self, tap: _Tap, value: Any, gradients: Callable[[Tensor], Gradients], product: bool = False
+    ) -> Any:
+        """Let `tap` measure this use of `value`, if it is a parameter. The operation must read what is returned."""
         parameter = self._parameter(value)
         if parameter is None or parameter in tap.gradients or (product and parameter is not value):
             return value
@@ -162,8 +165,16 @@ class NormMeter(TorchFunctionMode):
         if not self._by_example(input) or weight.ndim != 2:
             return None
         tap, x = _Tap(), input.detach()
-        weight = self._read(tap, weight, lambda s: _linear_product(x, s, tap.centred and x.ndim == 2), product=True)
-        bias = self._read(tap, bias, lambda s: _broadcast(s, s.shape[-1:]) * (not tap.centred or x.ndim > 2))
+
+        def is_centred() -> bool:
+            return tap.centred and x.ndim == 2  # With more axes, a BatchNorm's channels are not this layer's outputs.
+
+        weight = self._register_use(
+            tap, weight, lambda upstream: _linear_product(x, upstream, is_centred()), product=True
+        )
+        bias = self._register_use(
+            tap, bias, lambda upstream: _bias_gradients(_broadcast(upstream, upstream.shape[-1:]), is_centred())
+        )
         return self._tapped(tap, func(input, weight, bias))
 
     def _convolution(
@@ -186,10 +197,13 @@ class NormMeter(TorchFunctionMode):
             return None
         tap, x, options = _Tap(), input.detach(), (stride, padding, dilation, groups)
         dtype = self._patch_dtype or weight.dtype
-        weight = self._read(
-            tap, weight, lambda s: _convolution_product(x, s, tap.centred, kernel, options, dtype), True
+        weight = self._register_use(
+            tap,
+            weight,
+            lambda upstream: _convolution_product(x, upstream, tap.centred, kernel, options, dtype),
+            product=True,
         )
-        bias = self._read(tap, bias, lambda s: _per_channel(s) * (not tap.centred))
+        bias = self._register_use(tap, bias, lambda upstream: _bias_gradients(_per_channel(upstream), tap.centred))
         return self._tapped(tap, func(input, weight, bias, *options))
 
     def _batch_norm(
@@ -212,8 +226,8 @@ class NormMeter(TorchFunctionMode):
             upstream = _widened(upstream)
             return (_per_channel(upstream * x) - mean * _per_channel(upstream)) * inverse_std
 
-        affine = self._read(tap, weight, scale_gradients), self._read(tap, bias, _per_channel)
-        # What F.batch_norm calls; this way it also returns the batch statistics.
+        affine = self._register_use(tap, weight, scale_gradients), self._register_use(tap, bias, _per_channel)
+        # F.batch_norm calls this function, which also returns the batch statistics.
         output, mean, inverse_std, *_ = torch._batch_norm_impl_index(
             input, *affine, running_mean, running_var, training, momentum, eps, torch.backends.cudnn.enabled
         )
@@ -235,7 +249,7 @@ class NormMeter(TorchFunctionMode):
             input,
             weight,
             bias,
-            lambda s: _broadcast(s, shape),
+            lambda upstream: _broadcast(upstream, shape),
         )
 
     def _group_norm(
@@ -251,11 +265,14 @@ class NormMeter(TorchFunctionMode):
         if not self._by_example(input):
             return None
         tap, x = _Tap(), input.detach()
-        affine = self._read(tap, weight, lambda s: total(s * normalise(_widened(x)))), self._read(tap, bias, total)
+        affine = (
+            self._register_use(tap, weight, lambda upstream: total(upstream * normalise(_widened(x)))),
+            self._register_use(tap, bias, total),
+        )
         return self._tapped(tap, normalise(input, *affine))
 
     def _elementwise(self, func: Any, *operands: Any, **options: Any) -> Tensor | None:
-        """A parameter added to or multiplied into every example: position embeddings, layer scales."""
+        """Measure a parameter that is added to or multiplied into every example, as a position embedding is."""
         if options or len(operands) != 2:
             return None
         x, value = operands if self._parameter(operands[0]) is None else operands[::-1]
@@ -264,20 +281,25 @@ class NormMeter(TorchFunctionMode):
         if value.ndim > x.ndim or (value.ndim == x.ndim and len(value) != 1):
             return None
         tap, shape, factor = _Tap(), value.shape, x.detach() if "mul" in func.__name__ else 1
-        return self._tapped(tap, func(x, self._read(tap, value, lambda s: _broadcast(_widened(s) * factor, shape))))
+        return self._tapped(
+            tap,
+            func(x, self._register_use(tap, value, lambda upstream: _broadcast(_widened(upstream) * factor, shape))),
+        )
 
     def _expand(self, func: Any, value: Tensor, *sizes: Any, **options: Any) -> Tensor | None:
-        """A parameter repeated for every example: a class token."""
+        """Measure a parameter that is repeated for every example, as a class token is."""
         if self._parameter(value) is None or value.shape[:1] != (1,):
             return None
         if not self._by_example(func(value, *sizes, **options)):
             return None
         tap, shape = _Tap(), value.shape
-        return self._tapped(tap, func(self._read(tap, value, lambda s: _broadcast(s, shape)), *sizes, **options))
+        return self._tapped(
+            tap, func(self._register_use(tap, value, lambda upstream: _broadcast(upstream, shape)), *sizes, **options)
+        )
 
 
 def parameters_without_a_rule(model: nn.Module, x: Tensor) -> dict[str, Tensor]:
-    """By name, those of `model`, in eval mode, that need one backward pass per example.
+    """Return by name the parameters that need one backward pass per example. The model is in eval mode.
 
     A rule takes a first axis as long as the batch to hold the examples. It may hold as many tokens or table rows by
     chance, but not at two batch sizes.
@@ -312,24 +334,29 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
 
 
 def _squared_norms(parts: list[Gradients]) -> Tensor:
-    """Of each example's gradient for one parameter, summed over the places where it was used."""
+    """Return the squared norm of each example's gradient for one parameter, over all the places where it was used."""
     products = [part for part in parts if isinstance(part, Product)]
     if not products:
         return _squares(_total([part.flatten(1).float() for part in parts if isinstance(part, Tensor)]))
     examples, groups, _, outputs = products[0].upstream.shape
     positions, width = sum(part.upstream.shape[2] for part in products), products[0].width
-    ghost = positions * (width + outputs) < width * outputs
+    gram_matrices_are_cheaper = positions * (width + outputs) < width * outputs
     budget = _VALUES_AT_ONCE["cuda" if products[0].upstream.is_cuda else "cpu"]
     count = max(1, budget // (groups * positions * width))
     norms = []
     for rows in (slice(first, first + count) for first in range(0, examples, count)):
         output_gradients, inputs = [part.upstream[rows] for part in products], [part.inputs(rows) for part in products]
-        if ghost:
+        if gram_matrices_are_cheaper:
             upstream, patches = _joined(output_gradients), _joined(inputs)
             norms.append(((upstream @ upstream.mT).float() * (patches @ patches.mT)).sum((1, 2, 3)))
         else:
             norms.append(_squares(_total([s.mT @ a for s, a in zip(output_gradients, inputs, strict=True)])))
     return torch.cat(norms)
+
+
+def _bias_gradients(gradients: Tensor, centred: bool) -> Tensor:
+    """A BatchNorm in train mode cancels any bias before it."""
+    return torch.zeros_like(gradients) if centred else gradients
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -361,11 +388,11 @@ def _convolution_product(
     x: Tensor, upstream: Tensor, centred: bool, kernel: torch.Size, options: Any, dtype: torch.dtype
 ) -> Product:
     """`centred` subtracts the batch's mean patch, which a BatchNorm that follows would cancel."""
-    stride, padding, dilation = ([n, n] if isinstance(n, int) else [n[0], n[-1]] for n in options[:3])
-    groups = options[3]
+    *per_axis, groups = options
+    stride, padding, dilation = ([n, n] if isinstance(n, int) else [n[0], n[-1]] for n in per_axis)
 
     def windows(images: Tensor) -> Tensor:
-        """A view (examples, groups, rows, columns, kernel rows, kernel columns, channels)."""
+        """Return a view shaped (examples, groups, rows, columns, kernel rows, kernel columns, channels)."""
         view = F.pad(images.permute(0, 2, 3, 1).to(dtype), (0, 0, padding[1], padding[1], padding[0], padding[0]))
         for axis in (0, 1):
             span = dilation[axis] * (kernel[axis] - 1) + 1

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import joblib
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -25,10 +24,13 @@ from bench.errors import UsageError
 from bench.hardware.cluster import ALONE, Cluster
 from bench.hardware.devices import derived_seed, generator_for
 from bench.models.image_format import ImageFormat
-from bench.plugins.naming import is_own
+from bench.training.lists import augmentations, built_in_augmentations
 from bench.training.settings import TrainSettings
 
-_MOST_WORKERS, _FEWEST_BATCHES_PER_WORKER, _BATCHES_IN_FLIGHT = 8, 4, 4
+_MOST_WORKERS = 8
+_FEWEST_BATCHES_PER_WORKER = 4
+_BATCHES_IN_FLIGHT = 4  # for each worker
+_SAMPLE_SIZE = 8
 
 
 class Feed:
@@ -41,18 +43,18 @@ class Feed:
         cluster: Cluster = ALONE,
         image_format: ImageFormat | None = None,
         *,
-        as_stored: bool = False,
+        first_examples: bool = False,
     ) -> None:
         """`image_format` is how a pretrained network wants image files resized.
 
-        `as_stored` is for a run that began on the first `--train-size` examples, and hashed all their pixels.
+        With `first_examples`, `--train-size` takes the first examples, and their hash covers all their pixels.
         """
-        self._as_stored = as_stored
+        self._first_examples = first_examples
         self.settings, self.device, self._cluster, self.image_format = settings, device, cluster, image_format
         self.read(settings.class_order)
 
     def read(self, class_order: str | None) -> None:
-        """Called again, as `layout` is set again, for a network that cannot take the data as it was first read."""
+        """Load the data and hold out the validation examples. It is called again if a network needs other labels."""
         settings, device, side = self.settings, self.device, self.settings.image_size
         self.dataset = load_dataset(
             settings.data,
@@ -60,26 +62,24 @@ class Feed:
             image_format=self.image_format,
             image_size=(3, side, side) if side else None,
             labels=settings.labels,
+            test_split=settings.test_split,
             first_label=settings.first_label,
             class_order=class_order,
         )
         assert self.dataset.train is not None
         whole, count = self.dataset.train, settings.train_size
-        examples = whole.select(torch.arange(len(whole))[:count]) if self._as_stored else whole.part(count)
+        examples = whole.select(torch.arange(len(whole))[:count]) if self._first_examples else whole.part(count)
         self.__dict__.pop("digest", None)
         self.classes = self.dataset.classes  # a soft label's length; a network may have more outputs
         self.warning = narrow_range(examples)
         self.layout = named_layout(settings.layout or "", self.dataset, examples.shape)
         self.augmentation = settings.augment or self.dataset.augmentation
-        self._augmentations = augmentation_names(self.augmentation)
-        if "light" in self._augmentations:
-            self._augmentations -= {"light"}
-            self._augmentations |= augmentation_names(self.dataset.augmentation) & {"flip"}
+        self._augmentations = self._chosen_augmentations()
         augment.check_fits(self._augmentations, examples.shape)
         extra = load_extra(settings.extra_data, examples.shape, self.dataset) if settings.extra_data else None
         if extra and (top := int(extra.labels.max())) >= self.dataset.classes:
             raise UsageError(f"--extra-data has label {top}, but there are {self.dataset.classes} classes.")
-        self.sources = [examples, *([extra] if extra else [])]
+        self.sources = [examples, extra] if extra else [examples]
         self._streams = any(split.streamed for split in self.sources) or bool(self._augmentations & augment.PER_IMAGE)
         home = "cpu" if self._streams else device
 
@@ -91,25 +91,32 @@ class Feed:
                 f"A batch needs at least {fewest} examples, but --batch-size is {settings.batch_size} and "
                 f"--val-size leaves {max(0, len(examples) - held_out)} of the {len(examples)} training examples."
             )
-        # The same for every seed, and drawn at random because files are often sorted by class.
+        # Every seed holds out the same examples. They are drawn at random, because files are often sorted by class.
         order = torch.randperm(len(examples), generator=generator_for("cpu", "validation"))
         self._validation = examples.select(order[:held_out]).to(device)
         self.train = examples.select(order[held_out:]).to(home)
         self.extra = extra.to(home) if extra else None
-        noisy = shuffled_share(self.train.labels, settings.label_noise)
-        self.labels = torch.cat([noisy, *([extra.labels] if extra else [])]).to(device)
+        labels = shuffled_share(self.train.labels, settings.label_noise)
+        self.labels = (torch.cat([labels, extra.labels]) if extra else labels).to(device)
         self.sizes = batch_sizes(len(self.train), settings.batch_size, fewest)
+
+    def _chosen_augmentations(self) -> set[str]:
+        usual = built_in_augmentations(augmentations(self.dataset.augmentation))
+        names = built_in_augmentations(self.settings.augment) if self.settings.augment else usual
+        if "light" in names:
+            return (names - {"light"}) | (usual & {"flip"})
+        return names
 
     @cached_property
     def digest(self) -> str:
-        return "+".join(split.digest() if self._as_stored else split.fingerprint() for split in self.sources)
+        return "+".join(split.digest() if self._first_examples else split.fingerprint() for split in self.sources)
 
     @property
     def validation(self) -> Split:
         return LaidOutSplit(self._validation, self.layout) if self.layout else self._validation
 
     def description(self) -> dict[str, Any]:
-        """For the run's config."""
+        """Return what the run's config records about the data."""
         resized = self.image_format if self.train.streamed else None
         return {
             "data_sha256": self.digest,
@@ -122,7 +129,7 @@ class Feed:
         }
 
     def sample(self) -> Tensor:
-        return self._laid_out(self.train.inputs(torch.arange(min(8, len(self.train)))).to(self.device))
+        return self._laid_out(self.train.inputs(torch.arange(min(_SAMPLE_SIZE, len(self.train)))).to(self.device))
 
     def _laid_out(self, x: Tensor) -> Tensor:
         return self.layout(x) if self.layout else x
@@ -135,7 +142,7 @@ class Feed:
         return ((x, y) for x, y, _ in self.indexed_batches(epoch))
 
     def indexed_batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """With each example's number: its place in `train`, and after those its place in the extra data.
+        """Yield each batch's inputs, labels and example numbers. The extra data's numbers follow those of `train`.
 
         The rows of other processes may be blank.
         """
@@ -151,6 +158,7 @@ class Feed:
             yield self._laid_out(x), y, indices
 
     def _numbers(self, epoch: int) -> list[Tensor]:
+        """Draw the example numbers of each batch."""
         seed, count = self.settings.seed, len(self.train)
         batches = torch.randperm(count, generator=generator_for("cpu", seed, epoch, "order")).split(self.sizes)
         if self.extra:
@@ -161,7 +169,7 @@ class Feed:
         return list(batches)
 
     def _extra_rows(self, indices: Tensor) -> Tensor:
-        """Spread evenly, so that BatchNorm sees the same mix in every process."""
+        """Choose the rows that hold extra data. They are spread evenly, so that all processes see one mix."""
         replaced = round(self.settings.extra_ratio * len(indices))
         return torch.arange(replaced, device=indices.device) * len(indices) // max(1, replaced)
 
@@ -174,34 +182,42 @@ class Feed:
 
     def _streamed(self, numbers: list[Tensor], epoch: int) -> Iterator[Tensor]:
         places = [self._cluster.shard(batch) for batch in torch.arange(sum(self.sizes)).split(self.sizes)]
-        shares = _Shares(self, torch.cat(numbers), places, derived_seed(self.settings.seed, epoch, "images"))
+        seed = derived_seed(self.settings.seed, epoch, "images")
+        shares = _Shares(self.train, self.extra, self._augmentations, torch.cat(numbers), places, seed)
+        on_a_gpu = self.device.type == "cuda"
         workers = self._workers()
         loader = DataLoader(
             shares,
             batch_size=None,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
-            generator=torch.Generator(),  # or it would draw from the one that dropout uses
+            pin_memory=on_a_gpu,  # From pinned memory, the copy to the GPU makes nobody wait.
+            generator=torch.Generator(),  # Without one, it would draw from the generator that dropout uses.
         )
         for size, share in zip(self.sizes, loader, strict=True):
             if isinstance(share, UsageError):
                 raise share
             x = torch.zeros(size, *self.train.shape, device=self.device)
-            self._cluster.shard(x).copy_(as_pixels(share.to(self.device)))
+            self._cluster.shard(x).copy_(as_pixels(share.to(self.device, non_blocking=on_a_gpu)))
             yield x
 
     def _workers(self) -> int:
-        """They are forked, which only Linux does safely: a spawned one would run the user's script again."""
+        """Choose how many processes load images.
+
+        They are forked, which only Linux does safely. A spawned process would run the user's script again.
+        """
         if sys.platform != "linux":
             return 0
-        value = 1 if self.train.streamed else self.train.stored(torch.arange(1)).element_size()
-        share = self.settings.batch_size / self._cluster.size * math.prod(self.train.shape) * value
-        room = shutil.disk_usage("/dev/shm").free / (_BATCHES_IN_FLIGHT * share)  # a container has little
-        each = min(max(joblib.cpu_count(), self._cluster.size), int(room)) // self._cluster.size
-        return min(each, _MOST_WORKERS, len(self.sizes) // _FEWEST_BATCHES_PER_WORKER)
+        processes = self._cluster.size
+        value_bytes = 1 if self.train.streamed else self.train.stored(torch.arange(1)).element_size()
+        share_bytes = self.settings.batch_size / processes * math.prod(self.train.shape) * value_bytes
+        # Batches travel through shared memory, of which a container has little.
+        room_for = int(shutil.disk_usage("/dev/shm").free / (_BATCHES_IN_FLIGHT * share_bytes))
+        for_each_process = min(max(joblib.cpu_count(), processes), room_for) // processes
+        return min(for_each_process, _MOST_WORKERS, len(self.sizes) // _FEWEST_BATCHES_PER_WORKER)
 
     def _mixed(self, x: Tensor, y: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-        """Within this process's shard."""
+        """Apply mixup or cutmix within this process's shard."""
         shard, soft = self._cluster.shard, x.new_zeros(len(y), self.classes)
         blend, labels = augment.mixed(
             shard(x), shard(y), self._augmentations, self.settings.mix_alpha, self.classes, seed
@@ -214,17 +230,14 @@ class Feed:
 class _Shares(Dataset[Tensor | UsageError]):
     """This process's share of each batch. An example's random draws follow from its place in the epoch."""
 
-    def __init__(self, feed: Feed, numbers: Tensor, places: list[Tensor], seed: int) -> None:
-        self._train, self._extra, self._numbers, self._places, self._seed = (
-            feed.train,
-            feed.extra,
-            numbers,
-            places,
-            seed,
-        )
-        names = augmentation_names(feed.augmentation) & augment.PER_IMAGE
+    def __init__(
+        self, train: Split, extra: Split | None, names: set[str], numbers: Tensor, places: list[Tensor], seed: int
+    ) -> None:
+        self._train, self._extra = train, extra
+        self._numbers, self._places, self._seed = numbers, places, seed
+        names = names & augment.PER_IMAGE
         self._crops = "resized-crop" in names
-        self._transform = augment.image_transform(names, feed.train.shape) if names else lambda image, seed: image
+        self._transform = augment.image_transform(names, train.shape) if names else lambda image, seed: image
 
     def __len__(self) -> int:
         return len(self._places)
@@ -233,7 +246,7 @@ class _Shares(Dataset[Tensor | UsageError]):
         try:
             examples = [self._example(place) for place in self._places[batch].tolist()]
         except UsageError as error:
-            return error  # raised in a worker, it would come with a traceback in its text
+            return error  # If a worker raised it, its text would gain a traceback.
         alike = len({example.dtype for example in examples}) == 1
         return torch.stack(examples if alike else list(map(as_pixels, examples)))
 
@@ -244,16 +257,17 @@ class _Shares(Dataset[Tensor | UsageError]):
         if not isinstance(split, ImageSplit):
             image = split.stored(torch.tensor([index]))[0]
         elif self._crops:
-            image = torch.from_numpy(np.atleast_3d(np.array(split.image(index)))).permute(2, 0, 1)
+            image = split.full_size(index)
         else:
             image = split.example(index)
         return self._transform(image, derived_seed(self._seed, place))
 
 
-def augmentation_names(augmentation: str | tuple[str, ...]) -> set[str]:
-    """The built-in ones."""
-    parts = augmentation if isinstance(augmentation, tuple) else (augmentation,)
-    return {name for part in parts if not is_own(part) for name in part.replace("crop-flip", "crop,flip").split(",")}
+def loader_died(error: BaseException | None) -> bool:
+    """torch raises this from a signal handler, so it may surface anywhere, even as the cause of a plug-in's error."""
+    if error is None:
+        return False
+    return str(error).startswith("DataLoader worker (pid") or loader_died(error.__cause__)
 
 
 def batch_sizes(examples: int, size: int, fewest: int) -> list[int]:

@@ -9,66 +9,74 @@ from torch import Tensor
 
 from bench.attacks import output_gradients, pgd
 from bench.attacks.attack_model import AttackModel, Tensors
-from bench.attacks.threat import Threat
-from bench.methods import method_named
-from bench.norms import per_example
+from bench.methods import FAT_TAU, method_named
+from bench.threats import Threat
+from bench.threats.tensors import per_example
 from bench.training.settings import TrainSettings
 
-_QUICK_NOISE = 2.0  # in radii, as in N-FGSM
+_QUICK_NOISE = 2.0  # times the usual random start, as in N-FGSM
+_REACH_OF_FEW_STEPS = 1.5  # in radii, all steps together
+
+
+def _random_start(threat: Threat, x: Tensor, generator: torch.Generator) -> Tensor:
+    return threat.start(x, generator)
 
 
 @dataclass(frozen=True)
 class Inner:
-    """The start is drawn apart from the search, for the whole batch, so that processes and graphs change nothing."""
+    """An attack. Its start is drawn apart, for the whole batch, so that processes and graphs change nothing."""
 
     threat: Threat
-    search: Callable[[AttackModel, Threat, Tensor, Tensor, Tensor], Tensor]  # (…, x, start, y) → x′
-    start: Callable[[Threat, Tensor, torch.Generator], Tensor] = Threat.start
+    search: Callable[[AttackModel, Threat, Tensor, Tensor, Tensor], Tensor]  # It is given x, the start and y.
+    start: Callable[[Threat, Tensor, torch.Generator], Tensor] = _random_start
+    passes_before_steps: int = 0
 
-
-def threats(settings: TrainSettings) -> list[Threat]:
-    """Updates take them in turn."""
-    return [Threat(*threat, settings.steps) for threat in settings.threats()]
+    @property
+    def passes(self) -> int:
+        """Each example takes this many passes, since a step is a forward and a backward pass and none is skipped."""
+        return self.passes_before_steps + 2 * self.threat.steps
 
 
 def likeliest(y: Tensor) -> Tensor:
-    """Class numbers, also where `y` holds rows of probabilities."""
+    """Return class numbers, also where `y` holds rows of probabilities."""
     return y if y.ndim == 1 else y.argmax(1)
 
 
 def inner_attack(settings: TrainSettings, steps: int | None = None, threat: Threat | None = None) -> Inner | None:
-    """`steps` is for a quick run that needs more than one. `threat` is by default the run's first."""
-    kind, threat = method_named(settings.method).attack, threat or threats(settings)[0]
+    """Return the run's attack on `threat`, by default its first, or None if nothing is attacked.
+
+    `steps` is for a quick run that has collapsed, and now needs more than one.
+    """
+    kind, threat = method_named(settings.method).attack, threat or settings.threats()[0]
     if not threat.eps or kind is None:
         return None
-    if settings.inner == "quick" and steps in (None, 1):
-        search = partial(one_step, spares_misclassified=settings.fat_tau == 0)
-        return Inner(replace(threat, step=threat.eps, steps=1), search, _wide_noise)
+    patience = settings.value_of(FAT_TAU)
+    if settings.inner == "quick" and steps in (None, 1) and not threat.has_search:
+        search = partial(one_step, spares_misclassified=patience == 0)
+        return Inner(replace(threat, step=threat.radius, steps=1), search, _wide_noise)
     if steps and steps < threat.steps:
-        threat = replace(threat, step=max(threat.step, 1.5 * threat.eps / steps), steps=steps)
+        threat = replace(threat, step=max(threat.step, _REACH_OF_FEW_STEPS * threat.radius / steps), steps=steps)
     return {
         "cross-entropy": Inner(threat, _climb_cross_entropy),
         "cross-entropy from the input": Inner(threat, _climb_cross_entropy, _beside_the_input),
-        "divergence": Inner(threat, _climb_divergence, _beside_the_input),
-        "early-stopped": Inner(threat, partial(pgd.early_stopped, patience=settings.fat_tau)),
+        "divergence": Inner(threat, _climb_divergence, _beside_the_input, passes_before_steps=1),
+        "early-stopped": Inner(threat, partial(pgd.early_stopped, patience=patience)),
     }[kind]
 
 
 def one_step(
     attack_model: AttackModel, threat: Threat, x: Tensor, start: Tensor, y: Tensor, spares_misclassified: bool = False
 ) -> Tensor:
-    """N-FGSM (de Jorge et al. 2022) in any norm: noise, then a step of the whole radius, and no return to the ball."""
+    """Add the noise `start`, and take a single step. This is N-FGSM (de Jorge et al. 2022), under any threat."""
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
-        noisy = (x + start).clamp_(0, 1)
+        noisy = threat.clip(x + start)
         logits, gradient = attack_model.gradient(noisy, lambda logits: output_gradients.cross_entropy(logits, y))
-        if threat.geometry.sparse:  # only the projection knows which values have room to move
-            moved = threat.project(noisy.add(threat.stride(gradient, x), alpha=2 * threat.eps), x)
-        else:
-            moved = noisy.add(threat.direction(gradient), alpha=threat.eps).clamp_(0, 1)
-        return (
-            moved.where(per_example(logits.argmax(1) == likeliest(y), x), noisy) if spares_misclassified else moved,
-        )
+        moved = threat.single_step(noisy, gradient, x)
+        if spares_misclassified:
+            is_correct = logits.argmax(1) == likeliest(y)
+            moved = moved.where(per_example(is_correct, x), noisy)
+        return (moved,)
 
     return attack_model.in_batches(search, x, start, y)[0]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from bench.plugins.naming import Plugin, is_own
-from bench.settings import name_or_plugin, norm_name, number, spelled, text
+from bench.settings import name_or_plugin, number, spelled, text
+from bench.threats import norm_name
 
 AUGMENTATIONS = ("resized-crop", "randaugment", "crop", "flip", "light", "mixup", "cutmix")  # in the order they apply
 _Item = TypeVar("_Item")

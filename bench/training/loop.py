@@ -1,8 +1,8 @@
 """A training run from its settings to its finished folder."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from bench.attacks.modes import eval_mode
+from bench.attacks.modes import eval_mode, no_reentrant_checkpoints
 from bench.data.in_memory import saved_for_training
-from bench.errors import BenchError, RunError, UsageError, out_of_memory
+from bench.errors import BenchError, Diverged, RunError, UsageError, out_of_memory
 from bench.hardware.cluster import Cluster, joined
 from bench.hardware.devices import (
     choose_device,
@@ -23,27 +23,32 @@ from bench.hardware.devices import (
     seed_all,
 )
 from bench.hardware.tuning import autotuned_convolutions
+from bench.methods import ALPHA, FT_RATIO
+from bench.plugins.hashing import keeping_identity
 from bench.progress import SILENT, Progress
+from bench.records.divergence import Divergence, clear_divergence, write_divergence
 from bench.records.run import History, Run, RunConfig
-from bench.records.upgrade import keeps_former_reading
-from bench.settings import flag, radius_warning
+from bench.records.upgrade import former_ways
+from bench.settings import flag
 from bench.training.averaging import Average
 from bench.training.charts import plot_history, plot_simplified, tensorboard_log
 from bench.training.curricula import Part
-from bench.training.feed import Feed
-from bench.training.folder import best_epoch, claim, publish, run_config
+from bench.training.effects import idle_parts
+from bench.training.feed import Feed, loader_died
+from bench.training.folder import best_epoch, claim, describe_run, publish
 from bench.training.network import initial_model, initial_source
 from bench.training.resume import WholeState, load_state, restore, save_state, snapshot
+from bench.training.same_run import resumed_settings
 from bench.training.settings import (
+    PLUGINS,
     TrainSettings,
     layered,
     refuse_unknown_parameters,
     train_settings,
     unread_settings,
-    with_former_defaults,
 )
 from bench.training.step import Stepper
-from bench.training.tally import Tally, idle_parts
+from bench.training.tally import LossDiverged, Tally
 from bench.training.validation import collapse_in, may_collapse, more_steps, validate
 
 _SECONDS_BETWEEN_PLOTS = 30
@@ -56,7 +61,7 @@ class Trained:
     folder: Path
     history: History
     best_epoch: int
-    attacked: bool = True  # else the history has no `val_robust`
+    attacked: bool = True  # If not, the history has no `val_robust`
     validation_attack: str = "PGD-10"
 
 
@@ -68,35 +73,50 @@ def train(out: Path | str | None = None, *, progress: Progress = SILENT, **given
     out, settings = given.pop("out", None), train_settings(given)
     run = Run(Path(str(out or Path("runs") / settings.name())).expanduser())
     if run.config_path.exists():
-        settings = train_settings(with_former_defaults(given, [run.config()]))
+        settings = resumed_settings(given, [run.config()])
     device = choose_device(settings.device)
     with ExitStack() as stack:
         cluster = stack.enter_context(joined(device))
         stack.enter_context(own_random_state(device))
         stack.enter_context(autotuned_convolutions(not settings.plain))
+        stack.enter_context(no_reentrant_checkpoints())
+        stack.enter_context(keeping_identity([plugin for name in PLUGINS for plugin in settings.plugins(name)]))
+        stack.enter_context(_explaining_failures(settings, device))
         progress = progress if cluster.leads else SILENT
-        for warning in filter(None, (radius_warning(norm, eps) for norm, eps, _ in settings.threats())):
-            progress.note(warning)
+        for threat in settings.threats():
+            if warning := threat.warning():
+                progress.note(warning)
         if unread := ", ".join(map(flag, unread_settings(given))):
             progress.note(f"Warning: this run ({settings.method}, {settings.outer}) has no use for {unread}.")
         refuse_unknown_parameters(given)
         log = tensorboard_log(run.folder) if settings.tensorboard else None
-        try:
-            training = _Training(settings, run, device, cluster, progress)
-            stack.enter_context(cluster.owning(run.folder))
-            history = training.finish(log)
-        except RuntimeError as error:
-            if not out_of_memory(error):
-                raise
-            # Unlike evaluation, training cannot halve the batch: that would change what is learnt.
-            where = f"{error} " if isinstance(error, BenchError) else ""
-            raise RunError(
-                f"{where}{describe_device(device)} ran out of memory. Free some and run the same command again, "
-                f"or use a --batch-size below {settings.batch_size} in a new --out."
-            ) from None
+        training = _Training(settings, run, device, cluster, progress)
+        stack.enter_context(cluster.owning(run.folder))
+        history = training.finish(log)
     return Trained(
         run.folder, history, best_epoch(history) or len(history), bool(settings.eps), settings.validation_attack()
     )
+
+
+@contextmanager
+def _explaining_failures(settings: TrainSettings, device: torch.device) -> Iterator[None]:
+    """Turn the machine's failures into one line that says how to go on."""
+    try:
+        yield
+    except RuntimeError as error:
+        if loader_died(error):
+            raise RunError(
+                "A process that loads the images died, most likely for lack of memory or of room in /dev/shm. "
+                "Free some, and run the same command again to continue."
+            ) from None
+        if not out_of_memory(error):
+            raise
+        # Unlike evaluation, training cannot halve the batch, because that would change what is learnt.
+        where = f"{error} " if isinstance(error, BenchError) else ""
+        raise RunError(
+            f"{where}{describe_device(device)} ran out of memory. Free some and run the same command again, "
+            f"or use a --batch-size below {settings.batch_size} in a new --out."
+        ) from None
 
 
 class _Training:
@@ -107,20 +127,17 @@ class _Training:
         source = initial_source(settings)
         self.feed = Feed(settings, device, cluster, source.image_format)
         stored = run.config() if run.config_path.exists() else None
-        older = stored if stored and keeps_former_reading(stored) else None
-        if older and older.data_sha256 != self.feed.digest:
-            self.feed = Feed(settings, device, cluster, as_stored=True)
-        keep_head = bool(older) and not source.pretrained
-        self.model, self.card = initial_model(settings, self.feed, progress, source, keep_head)
-        self.updates = len(self.feed.sizes)
-        self.device = describe_device(device) + (f" × {cluster.size}" if cluster.size > 1 else "")
-        self._config = run_config(
-            run,
-            settings,
-            self.card.arch,
-            self.feed.description(),
-            self.device,
+        former = former_ways(stored, self.feed.digest, source.pretrained)
+        if former.first_examples:
+            self.feed = Feed(settings, device, cluster, first_examples=True)
+        self.model, self.card = initial_model(
+            settings, self.feed, progress, source, former.keeps_head, starts_on=None if run.has_begun else cluster
         )
+        self.updates = len(self.feed.sizes)
+        self.device = describe_device(device)
+        if cluster.size > 1:
+            self.device += f" × {cluster.size}"
+        self._config = describe_run(run, settings, source, self.card, self.feed, self.device)
         self.stepper = Stepper(
             settings,
             self.model,
@@ -130,16 +147,25 @@ class _Training:
             cluster,
             progress,
             self.feed.examples,
+            muon_takes_embeddings=former.muon_takes_embeddings,
         )
         self.average = Average(self.model.network, settings.ema) if settings.ema else None
-        optimizer = WholeState(self.stepper.optimizer) if self.stepper.plugins.optimizer else self.stepper.optimizer
-        self.parts: dict[str, Part] = {"model": self.model.network, "optimizer": optimizer}
-        self.parts |= self.stepper.curriculum.parts() | ({"average": self.average} if self.average else {})
-        if self.stepper.takes_context:
-            self.parts["pieces"] = self.stepper.contexts
+        self.parts = self._resumed_parts()
         self.notes: list[str] = []
 
+    def _resumed_parts(self) -> dict[str, Part]:
+        """Collect all that the resume state holds, under the names that its file uses."""
+        stepper = self.stepper
+        optimizer = WholeState(stepper.optimizer) if stepper.plugins.optimizer else stepper.optimizer
+        parts: dict[str, Part] = {"model": self.model.network, "optimizer": optimizer, **stepper.curriculum.parts()}
+        if self.average:
+            parts["average"] = self.average
+        if stepper.takes_context:
+            parts["pieces"] = stepper.contexts
+        return parts
+
     def finish(self, log: Callable[[dict[str, float]], None] | None) -> History:
+        """Claim the folder, and make whichever epochs it still lacks."""
         settings, run = self.settings, self.run
         config = replace(self._config, takes_context=self.stepper.takes_context)
         config = self.cluster.by_leader(partial(claim, run, settings, self.card.arch, config))
@@ -161,10 +187,12 @@ class _Training:
         plotted = time.monotonic()
         with self.progress.task("train", settings.epochs * self.updates, len(history) * self.updates) as advance:
             for epoch in range(len(history) + 1, settings.epochs + 1):
-                history.append(self._sound_epoch(epoch, history, advance))
-                for sentence in idle_parts(settings, history) if epoch == settings.epochs else []:
-                    self._note(sentence)
-                self._record(config)
+                with self._recording_divergence(epoch):
+                    history.append(self._epoch_without_collapse(epoch, history, advance))
+                if epoch == settings.epochs:
+                    for sentence in idle_parts(settings, history):
+                        self._warn(sentence)
+                self._write_config(config)
                 # The state goes first: a run killed after it rewrites the other files when it resumes.
                 self.cluster.by_leader(partial(save_state, run.state_path, self.parts, history))
                 self.cluster.by_leader(write_files)
@@ -177,83 +205,117 @@ class _Training:
         self._plot(history)
         return history
 
-    def _record(self, config: RunConfig) -> None:
-        """Over all attempts: a resumed run may have had other hardware."""
+    @contextmanager
+    def _recording_divergence(self, epoch: int) -> Iterator[None]:
+        """Leave a record if the recipe fails in this epoch, or a leaderboard would see only its surviving seeds."""
+        try:
+            yield
+        except RunError as error:
+            if self.cluster.leads and not (out_of_memory(error) or loader_died(error)):
+                write_divergence(self.run.folder, self._divergence(error, epoch))
+            raise
+        if self.cluster.leads:
+            clear_divergence(self.run.folder)
+
+    def _divergence(self, error: RunError, epoch: int) -> Divergence:
+        """The error's message may hold paths of this machine, so the record does not repeat it."""
+        if isinstance(error, LossDiverged):
+            return error.divergence
+        if isinstance(error, Diverged):
+            return Divergence(epoch, self.stepper.updates_made, "The model's outputs stopped being finite.")
+        return Divergence(epoch, self.stepper.updates_made, "The network or a plug-in failed.")
+
+    def _write_config(self, config: RunConfig) -> None:
+        """The speed-ups add up over all attempts, since a resumed run may have other hardware."""
         config.levers.extend([name for name in self.stepper.speed_ups if name not in config.levers])
         self.cluster.by_leader(partial(self.run.write_config, config))
 
-    def _note(self, message: str) -> None:
-        """For the user now, and for whoever reads the results."""
+    def _warn(self, message: str) -> None:
+        """Tell the user now, and keep the message for whoever reads the results."""
         self.progress.note(f"Warning: {message}")
         if message not in self.notes:
             self.notes.append(message)
 
-    def _sound_epoch(self, epoch: int, history: History, advance: Callable[[int], None]) -> dict[str, float]:
-        """A quick run that collapses makes the epoch again, with more attack steps."""
-        quick, stepper, seconds = self.settings.inner == "quick", self.stepper, 0.0
+    def _epoch_without_collapse(self, epoch: int, history: History, advance: Callable[[int], None]) -> dict[str, float]:
+        """Make an epoch. A quick run that collapses in it makes it again, with more attack steps."""
+        stepper, is_quick = self.stepper, self.settings.inner == "quick"
         steps = int(history[-1].get("attack_steps", 1)) if history else 1
         before = snapshot(self.parts) if more_steps(self.settings, steps) else {}
+        began, passes_before = time.perf_counter(), stepper.passes
         while True:
-            stepper.attack_steps = steps if quick else None
-            entry = self._epoch(epoch, advance) | ({"attack_steps": steps} if quick else {})
-            entry["seconds"] = seconds = round(seconds + entry["seconds"], 3)
+            stepper.attack_steps = steps if is_quick else None
+            entry = self._epoch(epoch, advance)
             collapse = self.cluster.gather(self._collapse(entry))[0]
-            if not (collapse and (more := more_steps(self.settings, steps))):
+            more = more_steps(self.settings, steps)
+            if not (collapse and more):
                 break
-            self._note(f"{collapse} That epoch is made again with {more} attack steps, as are all later ones.")
+            self._warn(f"{collapse} That epoch is made again with {more} attack steps, as are all later ones.")
             restore(self.parts, before)
-            stepper.attack_model.drop_graphs()  # the optimiser's tensors are new ones
+            stepper.capture_afresh()  # The optimiser's tensors are new ones.
             steps, advance = more, lambda amount: None
         if collapse and not any(map(self._collapse, history)):
-            self._note(f"{collapse} {_USE_MORE_STEPS}")
+            self._warn(f"{collapse} {_USE_MORE_STEPS}")
+        if is_quick:
+            entry["attack_steps"] = steps
+        entry["passes"] = sum(self.cluster.gather(stepper.passes - passes_before))
+        entry["seconds"] = round(time.perf_counter() - began, 3)
         return entry
 
     def _collapse(self, entry: dict[str, float]) -> str | None:
         """Validation attacks at the full radius, which a network that is still warming up has not met."""
-        warm = self.stepper.radius_share(int(entry["epoch"]) * self.updates - 1) == 1
-        return collapse_in(entry, len(self.feed.validation)) if warm else None
+        last_update = int(entry["epoch"]) * self.updates - 1
+        if self.stepper.radius_share(last_update) < 1:
+            return None
+        return collapse_in(entry, len(self.feed.validation))
 
     def _epoch(self, epoch: int, advance: Callable[[int], None]) -> dict[str, float]:
-        began, seed, stepper = time.perf_counter(), self.settings.seed, self.stepper
-        first = (epoch - 1) * self.updates
-        stepper.refresh()
-        self._show_simplified(epoch, first)
-        seed_all(derived_seed(seed, epoch, "dropout", self.cluster.rank))
-        generator = generator_for(self.feed.device, seed, epoch, "attack")
-        tally = Tally(epoch, first, self.settings.alpha, self.cluster, [plugin.where for plugin in stepper.own_plugins])
-        for update, (x, y, indices) in enumerate(self.feed.indexed_batches(epoch), first):
-            stepper.contexts.batch = indices
-            tally.add(stepper(x, y, update, generator))
-            if self.average:
-                self.average.follow(update)
-            advance(1)
-        entry = {"epoch": epoch, "lr": stepper.rate(first)} | tally.summary() | stepper.outer.summary()
-        entry |= stepper.effects.summary(self.cluster.sum(stepper.effects.sums))
-        entry["eligible"] = int(not stepper.curriculum.simplifies(first) or epoch == self.settings.epochs)
+        stepper, first_update = self.stepper, (epoch - 1) * self.updates
+        with stepper.updating():
+            self._plot_simplified(epoch, first_update)
+            tally = self._make_updates(epoch, first_update, advance)
+            entry = {"epoch": epoch, "lr": stepper.rate(first_update)} | tally.summary()
+        entry |= stepper.outer.end_epoch() | stepper.effects.end_epoch(self.cluster)
+        entry["eligible"] = int(not stepper.curriculum.simplifies(first_update) or epoch == self.settings.epochs)
         if stepper.takes_context:
             stepper.contexts.end_epoch()
 
         for module in filter(None, [self.model, self.average]):
             self.cluster.share_buffers(module)
-        with eval_mode(self.model):
-            stepper.curriculum.after_epoch(partial(self.feed.batches, epoch), first + self.updates)
-        accuracies = self._validated(may_collapse(self.settings))
+        stepper.train_curriculum(partial(self.feed.batches, epoch), first_update + self.updates)
+        accuracies = self._validated(with_one_step=may_collapse(self.settings))
         if self.average:
             entry |= {f"live_{name}": accuracies[name] for name in ("val_clean", "val_robust") if name in accuracies}
-            with self.average.swapped_in():  # in train mode, so that an adapter merges the averaged weights
-                accuracies |= self._validated(False)
-        return entry | accuracies | {"seconds": round(time.perf_counter() - began, 3)}
+            # The swap is made in train mode, so that an adapter then merges the averaged weights.
+            with self.average.swapped_in():
+                accuracies |= self._validated(with_one_step=False)
+        return entry | accuracies
+
+    def _make_updates(self, epoch: int, first_update: int, advance: Callable[[int], None]) -> Tally:
+        stepper, seed = self.stepper, self.settings.seed
+        seed_all(derived_seed(seed, epoch, "dropout", self.cluster.rank))
+        generator = generator_for(self.feed.device, seed, epoch, "attack")
+        suspects = [plugin.where for plugin in stepper.plugins.all]
+        tally = Tally(epoch, first_update, self.settings.value_of(ALPHA), self.cluster, suspects)
+        for update, (x, y, indices) in enumerate(self.feed.indexed_batches(epoch), first_update):
+            stepper.contexts.batch = indices
+            tally.add(stepper(x, y, update, generator))
+            if self.average:
+                self.average.follow(update)
+            advance(1)
+        return tally
 
     def _validated(self, with_one_step: bool) -> dict[str, float]:
         work = partial(validate, self.stepper, self.feed.validation, self.settings.seed, with_one_step)
         with eval_mode(self.model):
             return self.stepper.tuned.within_memory(work)
 
-    def _show_simplified(self, epoch: int, update: int) -> None:
+    def _plot_simplified(self, epoch: int, update: int) -> None:
         curriculum, x = self.stepper.curriculum, self.feed.sample()
         if not (self.cluster.leads and curriculum.simplifies(update) and x.ndim == 4):
             return
-        if (epoch - 1) % max(1, round(self.settings.ft_ratio * self.settings.epochs / _MOST_SIMPLIFIED_SHEETS)) == 0:
+        simplified_epochs = self.settings.value_of(FT_RATIO) * self.settings.epochs
+        epochs_between_sheets = max(1, round(simplified_epochs / _MOST_SIMPLIFIED_SHEETS))
+        if (epoch - 1) % epochs_between_sheets == 0:
             y = self.feed.labels[: len(x)]
             with eval_mode(self.model):
                 simple = curriculum.simplify(x, y, update, self.settings.batch_size)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from bench.errors import UsageError
 from bench.methods import method_named
 from bench.plugins.calling import LOSS, Bound, Context, shown
-from bench.plugins.naming import is_own, plugin_from
+from bench.plugins.naming import plugin_from
 from bench.training.settings import TrainSettings
 
 
@@ -33,7 +33,7 @@ def mart_loss(
     clean, adversarial = model(x).log_softmax(1), model(x_adv).log_softmax(1)
     top = adversarial.exp().topk(2)
     is_top = torch.arange(adversarial.shape[1], device=y.device) == top.indices[:, :1]
-    rivals = torch.where(is_top, top.values[:, 1:], top.values[:, :1])  # of each class, were it the label
+    rivals = torch.where(is_top, top.values[:, 1:], top.values[:, :1])  # each class's rival, were it the label
     boosted = _cross_entropy(adversarial, y, label_smoothing) - _at_label(torch.log(1.0001 - rivals), y)
     doubt: Tensor = 1 - _at_label(clean.exp(), y)
     return boosted + kl_weight * _divergence(clean, adversarial) * doubt
@@ -53,20 +53,14 @@ def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(1)
 
 
-_BUILT_IN = {loss.__name__: loss for loss in (adversarial_loss, trades_loss, mart_loss)}
-
-
 class Objective:
-    def __init__(self, settings: TrainSettings) -> None:
-        built_in = None if is_own(settings.method) else method_named(settings.method).loss
-        self.plugin = Bound(plugin_from(_BUILT_IN[built_in] if built_in else settings.method), LOSS)
-        if built_in:
-            values = {name: getattr(settings, name) for name in self.plugin.keywords}
-            self.plugin.plugin = self.plugin.plugin.given({name: v for name, v in values.items() if v is not None})
-        self.plugin.checked()
+    """The user's loss `plugin`, or else the method's function in this file."""
+
+    def __init__(self, settings: TrainSettings, plugin: Bound | None = None) -> None:
+        self.plugin = plugin or _built_in_loss(settings)
 
     def losses(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, context: Callable[[], Context]) -> Tensor:
-        # Clones, since a model may normalise its input in place.
+        # The inputs are cloned, since a model may normalise its input in place.
         values = self.plugin(model, x.clone(), x_adv.clone(), y, context=context)
         if not isinstance(values, Tensor) or values.shape != y.shape[:1]:
             raise UsageError(
@@ -78,3 +72,10 @@ class Objective:
                 f"The losses of {self.plugin.where} have no gradient: compute them from model(…), without detaching."
             )
         return values
+
+
+def _built_in_loss(settings: TrainSettings) -> Bound:
+    """Bind a built-in loss as a plug-in is bound. Each keyword takes the setting of the same name."""
+    plugin = plugin_from(globals()[method_named(settings.method).loss])
+    values = {name: getattr(settings, name) for name in Bound(plugin, LOSS).keywords}
+    return Bound(plugin.given({name: value for name, value in values.items() if value is not None}), LOSS).checked()

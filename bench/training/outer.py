@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from bench.plugins.calling import Bound, Context
 from bench.training.example_norms import NormMeter
 
 Losses = Callable[[], Tensor]
+_UPDATES_BETWEEN_FITS = 50
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Weighted:
     losses: Tensor
     weights: Tensor
     norms: Tensor  # NaN where they were not measured
+
+
+def _unweighted(losses: Tensor) -> Weighted:
+    return Weighted(losses, torch.ones_like(losses), torch.full_like(losses, torch.nan))
 
 
 def clipping_weights(norms: Tensor, alpha: float) -> Tensor:
@@ -35,14 +40,15 @@ class Outer(ABC):
         """Leave in `.grad` the gradients of the whole batch, of which `inputs` are this process's shard."""
 
     def refits(self, step_in_epoch: int) -> bool:
+        """Say whether this update measures the gradient norms that others only predict."""
         return False
 
     def state(self) -> tuple[Tensor, ...]:
-        """The tensors that it changes from one update to the next."""
+        """Return the tensors that it changes from one update to the next."""
         return ()
 
-    def summary(self) -> dict[str, float]:
-        """Further entries for the history of the epoch just ended."""
+    def end_epoch(self) -> dict[str, float]:
+        """Return further entries for the history of the epoch just ended, and start counting again."""
         return {}
 
 
@@ -69,9 +75,10 @@ class Msgd(Outer):
         return weighted[0]
 
     def weigh(self, losses: Losses, inputs: tuple[Tensor, ...], refit: bool) -> Weighted:
-        values, norms = self._measured(losses, len(inputs[0])) if self.alpha else (losses(), None)
-        weights = torch.ones_like(values)
-        return Weighted(values, weights, weights * torch.nan if norms is None else norms)
+        if not self.alpha:
+            return _unweighted(losses())
+        values, norms = self._measured(losses, len(inputs[0]))
+        return Weighted(values, torch.ones_like(values), norms)
 
     def _measured(self, losses: Losses, examples: int) -> tuple[Tensor, Tensor]:
         with NormMeter(self.model, examples, self.patch_dtype, self.without_rule) as meter:
@@ -100,13 +107,13 @@ class FastEngm(Msgd):
         self._correlations = like.new_zeros(2)  # their sum and count
 
     def refits(self, step_in_epoch: int) -> bool:
-        # Counted within the epoch, so the line is no part of the resume state.
-        return step_in_epoch % 50 == 0
+        # Updates are counted within the epoch, so that the line is no part of the resume state.
+        return step_in_epoch % _UPDATES_BETWEEN_FITS == 0
 
     def state(self) -> tuple[Tensor, ...]:
         return self._line, self._correlations
 
-    def summary(self) -> dict[str, float]:
+    def end_epoch(self) -> dict[str, float]:
         total, count = self._correlations.tolist()
         self._correlations.zero_()
         return {"fit_correlation": total / count}
@@ -118,18 +125,21 @@ class FastEngm(Msgd):
         gradients = torch.autograd.grad(values.sum(), inputs, retain_graph=True, materialize_grads=True)
         input_norms = torch.cat([gradient.flatten(1) for gradient in gradients], dim=1).norm(dim=1)
         if norms is None:
-            norms = (self._line[0] * input_norms + self._line[1]).clamp_min(0)
+            slope, intercept = self._line
+            norms = (slope * input_norms + intercept).clamp_min(0)
         else:
             self._fit(input_norms, norms)
         return Weighted(values, clipping_weights(norms, self.alpha), norms)
 
     def _fit(self, x: Tensor, y: Tensor) -> None:
+        """Fit the line by least squares, over the examples of all processes."""
         count, sum_x, sum_y = self.cluster.sum(torch.stack([torch.ones_like(x), x, y]).sum(1))
         x, y = x - sum_x / count, y - sum_y / count
         xx, xy, yy = self.cluster.sum(torch.stack([x * x, x * y, y * y]).sum(1))
         slope = (xy / xx).nan_to_num(0, 0, 0)
         self._line.copy_(torch.stack([slope, (sum_y - slope * sum_x) / count]))
-        self._correlations += torch.stack([(xy / (xx * yy).sqrt()).nan_to_num(0, 0, 0), torch.ones_like(xy)])
+        correlation = (xy / (xx * yy).sqrt()).nan_to_num(0, 0, 0)
+        self._correlations += torch.stack([correlation, torch.ones_like(correlation)])
 
 
 OUTERS: dict[str, type[Msgd]] = {"msgd": Msgd, "engm": Engm, "engm-fast": FastEngm}
@@ -145,58 +155,65 @@ class OwnOuter(Outer):
     def backward(self, losses: Losses, inputs: tuple[Tensor, ...], refit: bool, batch_size: int) -> Weighted:
         """Only the plug-in's first pass counts for the history and for BatchNorm's running statistics."""
         first: list[Tensor] = []
-        statistics: list[tuple[Tensor, Tensor]] = []
+        with ExitStack() as after_the_first_pass:
 
-        def watched() -> Tensor:
-            values = losses()
-            if not first:
-                first.append(values.detach().clone())
-                statistics.extend((buffer, buffer.clone()) for buffer in self.model.buffers())
-            return values
+            def watched_losses() -> Tensor:
+                values = losses()
+                if not first:
+                    first.append(values.detach().clone())
+                    after_the_first_pass.enter_context(keeping_buffers(self.model))
+                return values
 
-        returned = self.plugin(self.model, watched, context=self.context)
+            returned = self.plugin(self.model, watched_losses, context=self.context)
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if not first or all(parameter.grad is None for parameter in parameters):
             hint = " It returned a value instead." if returned is not None else ""
             raise UsageError(f"{self.plugin.where} must leave gradients, as losses().mean().backward() does.{hint}")
-        with torch.no_grad():
-            for buffer, saved in statistics:
-                buffer.copy_(saved)
-            for parameter in parameters:
-                if parameter.grad is not None or self.cluster.size > 1:
-                    self._average(parameter, len(first[0]) / batch_size)
-        return Weighted(first[0], torch.ones_like(first[0]), torch.full_like(first[0], torch.nan))
+        (values,) = first
+        for parameter in parameters:
+            if parameter.grad is not None or self.cluster.size > 1:
+                self._average_gradient(parameter, len(values) / batch_size)
+        return _unweighted(values)
 
-    def _average(self, parameter: Tensor, share: float) -> None:
-        """Over the processes, and into the parameter's own layout, which fused optimisers insist on."""
-        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad * share
-        parameter.grad = torch.empty_like(parameter).copy_(self.cluster.sum(own))
+    @torch.no_grad()
+    def _average_gradient(self, parameter: Tensor, share: float) -> None:
+        """Average over the processes, into the parameter's memory layout, which fused optimisers insist on."""
+        part = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad * share
+        parameter.grad = torch.empty_like(parameter).copy_(self.cluster.sum(part))
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what further passes over the same batch do to BatchNorm's running statistics."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    yield
+    with torch.no_grad():
+        for buffer, before in saved:
+            buffer.copy_(before)
 
 
 @contextmanager
 def perturbed_weights(
     model: nn.Module, losses: Callable[[], Tensor], gamma: float, cluster: Cluster
 ) -> Iterator[Tensor | None]:
-    """AWP (Wu, Xia and Wang 2020): move each weight tensor uphill by `gamma` of its own length, for the duration.
+    """Move each weight tensor uphill by `gamma` of its length, for the duration (AWP; Wu, Xia and Wang 2020).
 
-    Yields how far that raises the summed loss, to first order.
+    Yield how far that raises the summed loss, to first order.
     """
     weights: list[Tensor] = [w for w in model.parameters() if w.ndim > 1 and w.requires_grad] if gamma else []
     if not weights:
         yield None
         return
-    statistics = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    gradients = [cluster.sum(g) for g in torch.autograd.grad(losses().sum(), weights, materialize_grads=True)]
+    with keeping_buffers(model):
+        gradients = [cluster.sum(g) for g in torch.autograd.grad(losses().sum(), weights, materialize_grads=True)]
     with torch.no_grad():
-        for buffer, saved in statistics:
-            buffer.copy_(saved)
         lengths, slopes = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(gradients))
-        # Not in place: two weights may have been handed the same gradient tensor.
+        # This is not done in place, since two weights may have been handed the same gradient tensor.
         shifts = torch._foreach_mul(gradients, torch.where(slopes == 0, 0, gamma * lengths / slopes).unbind())
         torch._foreach_add_(weights, shifts)
     try:
         yield gamma * (lengths * slopes).sum() / cluster.size
     finally:
         with torch.no_grad():
-            # Subtracted, because restoring a saved copy would undo the optimiser's step.
+            # The shifts are subtracted, because restoring a saved copy would undo the optimiser's step.
             torch._foreach_sub_(weights, shifts)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.data.headers import example_values
+from bench.data.headers import dataset_name, example_values
 from bench.data.settings import DataSettings
 from bench.errors import UsageError
 from bench.methods import (
@@ -21,25 +21,26 @@ from bench.methods import (
     method_named,
     parameters_of,
 )
-from bench.norms import NORMS
 from bench.plugins.calling import ATTACK, LOSS, OUTER, Bound
+from bench.plugins.consent import refuse_consent_in
 from bench.plugins.naming import Plugin, is_own, plugin_from
 from bench.records.identity import defining
 from bench.records.run import RunConfig
 from bench.records.upgrade import former_defaults
 from bench.settings import (
     by_field_name,
+    choice,
     command_line,
     name_or_plugin,
     number,
     parse_settings,
-    radius_and_step,
     read_toml,
     setting,
     switch,
     text,
     whole,
 )
+from bench.threats import DEFAULT_NORM, THREATS, Threat, make_threat
 from bench.training import lists
 from bench.training.lists import AUGMENTATIONS, Listed
 from bench.training.presets import preset_settings
@@ -57,7 +58,14 @@ _USUAL_RATES = {"sgd": 0.1, "muon": 0.03, "adam": 1e-3}
 # Stored settings have all of these, and take nothing from a default preset.
 _WHOLE_RECIPE = {"epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule"}
 # At these values a setting does nothing, so it is stored as absent and the run is the same as one without it.
-_NEUTRAL_VALUES = {"ema": 0, "label_smoothing": 0, "warmup": 0, "eps_warmup": 0, "backbone_lr_ratio": 1}
+_NEUTRAL_VALUES = {
+    "ema": 0,
+    "label_smoothing": 0,
+    "warmup": 0,
+    "eps_warmup": 0,
+    "backbone_lr_ratio": 1,
+    "init_head": "plain",
+}
 # The headings under which --help lists the settings.
 _M, _T, _D, _O, _R = "method", "threat", "data", "optimisation", "running"
 _Settings = TypeVar("_Settings")
@@ -97,7 +105,9 @@ class TrainSettings(DataSettings):
     )
     label_smoothing: float | None = setting(None, number(0, 1), "smooths the built-in methods' labels (0)", _M)
 
-    norm: str = setting("l2", lists.norms, f"{', '.join(NORMS)}; several, such as l2,linf, alternate by batch", _T)
+    norm: str = setting(
+        DEFAULT_NORM, lists.norms, f"{', '.join(THREATS)}; several, such as l2,linf, alternate by batch", _T
+    )
     eps: float = setting(None, number(), "radius in pixel units, one for each norm (by the data); 0 for no attack", _T)
     step: float = setting(None, number(), "PGD's step (l2: 15/255, linf: 2/255, scaled with --eps)", _T)
     steps: int = setting(10, whole(1), "PGD steps in training", _T)
@@ -157,6 +167,12 @@ class TrainSettings(DataSettings):
     backbone_lr_ratio: float | None = setting(
         None, number(above=True), "all but the last layer learn at this share of the rate (1)", _O
     )
+    init_head: str | None = setting(
+        None,
+        choice("probe", "plain"),
+        "with --init, probe starts a new head from a logistic regression on the frozen features (plain)",
+        _O,
+    )
     ema: float | None = setting(None, number(0, 0.99999), "average the weights with this decay, such as 0.995", _O)
     seed: int = setting(0, whole(), "fixes the initial weights, data order and attacks", _O)
 
@@ -180,19 +196,18 @@ class TrainSettings(DataSettings):
             return self.val_size
         return max(1, min(self.val_size or 1000, int(examples * (self.val_share or 0.1) + 1e-9)))
 
-    def threats(self) -> list[tuple[str, float, float]]:
-        """Return the norm, radius and PGD step of each threat that the run trains against."""
-        threats = [(self.norm, self.eps, self.step)]
-        for norm, eps in self.other_threats.items if self.other_threats else ():
-            threats.append((norm, *radius_and_step(norm, eps, None)))
-        return threats
+    def threats(self) -> list[Threat]:
+        """Return the threats that the updates take in turn."""
+        others = self.other_threats.items if self.other_threats else ()
+        first = make_threat(self.norm, self.eps, self.step, self.steps)
+        return [first, *(make_threat(norm, eps, steps=self.steps) for norm, eps in others)]
 
-    def is_sparse(self) -> bool:
-        return any(NORMS[norm].sparse for norm, *_ in self.threats())
+    def pgd_is_weak(self) -> bool:
+        return any(threat.pgd_is_weak for threat in self.threats())
 
     def validation_attack(self) -> str:
         """Name the attack under which `val_robust` is measured."""
-        return "PGD-10 and a search" if self.is_sparse() else "PGD-10"
+        return "PGD-10 and a search" if self.pgd_is_weak() else "PGD-10"
 
     def plugins(self, name: str) -> list[Plugin]:
         """Return the user's functions that the setting `name` holds."""
@@ -237,16 +252,16 @@ class TrainSettings(DataSettings):
         return [_as_part_of_a_name(part) for part in parts]
 
     def name(self) -> str:
-        norms = "+".join(norm for norm, *_ in self.threats())
+        norms = "+".join(threat.norm for threat in self.threats())
         return "-".join([Path(self.data).stem, *self.words(), norms, f"seed{self.seed}"])
 
     def flags(self) -> dict[str, Any]:
         """Return the flags that repeat this run: the main ones, and any others that differ from their defaults."""
         flags = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
         usual = asdict(_completed(TrainSettings(**flags, optimizer=self.optimizer)))
-        usual["step"] = radius_and_step(self.norm, self.eps, None)[1]
+        usual["step"] = make_threat(self.norm, self.eps).step
         usual["optimizer"] = TrainSettings.optimizer
-        if usual["eps"] != NORMS[self.norm].eps:
+        if usual["eps"] != make_threat(self.norm).eps:
             usual["eps"] = None  # It is spelled out, since whoever reads the command may not know the data's radius.
         flags |= {name: value for name, value in defining(self).items() if value != usual[name]}
         if _is_pretrained(self.init):
@@ -324,15 +339,19 @@ def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
             "between. Each PGD step follows from its radius, so leave --step out."
         )
     radius_of = dict(zip(norms, radii or [_usual_radius(about, norm) for norm in norms], strict=True))
-    first, *others = (norm for norm in NORMS if norm in radius_of)
+    first, *others = (norm for norm in THREATS if norm in radius_of)
     other_threats = ",".join(f"{norm}={radius_of[norm]}" for norm in others)
     return values | {"norm": first, "eps": radius_of[first], "other_threats": other_threats}
 
 
 def _usual_radius(settings: TrainSettings, norm: str) -> float:
-    resized = _is_pretrained(settings.init) and Path(settings.data).expanduser().is_dir()  # to the model's own size
-    values = example_values(settings.data, settings.image_size or (224 if resized else None))
-    return NORMS[norm].usual_radius(values) if values else NORMS[norm].eps
+    side = settings.image_size
+    may_be_image_files = not dataset_name(settings.data) and not settings.data.lower().endswith(".npz")
+    if settings.init and not side and may_be_image_files:
+        from bench.models.input_size import resized_side  # It imports torch, which few settings need.
+
+        side = resized_side(settings.init)
+    return make_threat(norm, values=example_values(settings.data, side)).eps
 
 
 def layered(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -345,6 +364,7 @@ def layered(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config_file(path: Path) -> dict[str, Any]:
     table = by_field_name(read_toml(path))
+    refuse_consent_in(table, path)
     if not table:
         raise UsageError(f"{path} holds no settings.")
     if sections := [name for name, value in table.items() if isinstance(value, dict)]:
@@ -387,12 +407,14 @@ def _completed(given: TrainSettings) -> TrainSettings:
     defaults = _defaults(given)
     changes = {name: default for name, default in defaults.items() if getattr(given, name) is None}
     radius = _usual_radius(given, given.norm) if given.eps is None else given.eps
-    changes["eps"], changes["step"] = radius_and_step(given.norm, radius, given.step)
+    changes |= {"eps": radius, "step": make_threat(given.norm, radius, given.step).step}
 
     dropped = {*all_parameters(), "extra_ratio", "mix_alpha"} - defaults.keys()
     dropped |= {name for name, neutral in _NEUTRAL_VALUES.items() if getattr(given, name) == neutral}
     if is_own(given.method):
         dropped.add("label_smoothing")
+    if not given.init:
+        dropped.add("init_head")
     if not radius:
         dropped.add("other_threats")
     if not (radius and method_named(given.method).attack):
@@ -400,8 +422,10 @@ def _completed(given: TrainSettings) -> TrainSettings:
         changes["inner"] = TrainSettings.inner
     settings = replace(given, **changes | dict.fromkeys(dropped))
 
-    norms = [norm for norm, *_ in settings.threats()]
-    if len(set(norms)) < len(norms):
+    threats = settings.threats()
+    for threat in threats:
+        threat.check()
+    if len({threat.norm for threat in threats}) < len(threats):
         raise UsageError(f"--other-threats {settings.other_threats} repeats a norm.")
     return settings
 

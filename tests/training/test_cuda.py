@@ -4,6 +4,7 @@ import torch
 from bench.attacks.modes import full_precision
 from bench.hardware import tuning
 from bench.methods import METHODS
+from bench.records.run import Run
 from bench.training.example_norms import NormMeter
 from bench.training.loop import train
 from tests.training import oracles
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.cuda
 
 def assert_tuned_is_near_plain(tolerance=0.05, **given):
     """Sixteen updates pass the graph's capture and both drops of the learning rate."""
-    moves, statistics = [], []
+    moves, statistics, passes = [], [], []
     for plain in (False, True):
         model = network(batch_norm=True).cuda()
         before = flat(model.parameters())
@@ -27,6 +28,8 @@ def assert_tuned_is_near_plain(tolerance=0.05, **given):
         assert plain or stepper.has_replayed, "the update was never captured"
         moves.append(flat(model.parameters()) - before)
         statistics.append(flat(model.buffers()))
+        passes.append(stepper.passes)
+    assert passes[0] == passes[1] > 0
     assert (moves[0] - moves[1]).norm() < tolerance * moves[1].norm()
     torch.testing.assert_close(*statistics, rtol=0.02, atol=0.4 * tolerance)
 
@@ -85,3 +88,11 @@ def test_a_resumed_run_ends_near_an_unbroken_one(tmp_path, monkeypatch, no_plots
 def test_updates_in_16_bits_are_near_plain_ones(monkeypatch, outer):
     monkeypatch.setitem(tuning._FLOPS_THAT_REPAY_HALF, "cuda", 0)
     assert_tuned_is_near_plain(method="trades", inner="quick", outer=outer, lr=0.01, tolerance=0.15)
+
+
+def test_updates_are_replayed_again_after_a_collapse(tmp_path, monkeypatch, no_plots, notes):
+    symptoms = iter(["It collapsed."])
+    monkeypatch.setattr("bench.training.loop.collapse_in", lambda *_: next(symptoms, None))
+    train(tmp_path, progress=notes, **QUICK | {"device": "cuda", "train_size": 284, "inner": "quick", "epochs": 1})
+    assert "made again" in notes.text and "without CUDA graphs" not in notes.text
+    assert "update as a graph" in Run(tmp_path).config().levers

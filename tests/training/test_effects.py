@@ -31,5 +31,5 @@ def test_awps_rise_is_that_of_the_loss():
     before = oracles.at(model, x, x, y).sum()
     stepper = stepper_for(model, method="natural", awp_gamma=0.002)
     after = take_step(stepper, 0).losses.sum()
-    rise = torch.tensor(stepper.effects.summary(stepper.effects.sums)["awp_rise"])
+    rise = torch.tensor(stepper.effects.end_epoch(stepper.cluster)["awp_rise"])
     torch.testing.assert_close(rise, 1 - before.detach() / after, rtol=0.05, atol=0)

@@ -1,9 +1,11 @@
 import errno
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +17,7 @@ from bench.cli.main import main
 from bench.data.split import Split
 from bench.errors import RunError, UsageError
 from bench.files import locked
+from bench.records.divergence import Divergence, read_divergence
 from bench.records.identity import defining
 from bench.records.run import Run
 from bench.training.loop import train
@@ -118,13 +121,15 @@ def test_a_non_finite_step_is_named_and_the_last_good_checkpoint_stays(tmp_path,
     interrupt(monkeypatch, 4, spoil)
     with pytest.raises(RunError, match=r"finite at step 5 \(epoch 2\)"):
         train(tmp_path, **QUICK, outer=outer)
-    assert contents(tmp_path) == before
+    assert read_divergence(tmp_path) == Divergence(2, 5, "The loss or its gradient stopped being finite.")
+    assert contents(tmp_path) == before | contents(tmp_path, "diverged.json")
 
 
 def test_a_rate_that_overflows_the_weights_saves_nothing(tmp_path):
     with pytest.raises(RunError, match="finite after step 1"):
         train(tmp_path, **QUICK | {"batch_size": 100, "lr": 1e30})
     assert not contents(tmp_path, "*.safetensors")
+    assert read_divergence(tmp_path).epoch == 1 and Run(tmp_path).config().settings["lr"] == 1e30
 
 
 def test_a_last_batch_of_one_with_batch_norm(tmp_path):
@@ -218,7 +223,25 @@ def test_running_out_of_device_memory_is_one_message_and_the_run_goes_on_later(t
     interrupt(monkeypatch, 4, exhaust)
     with pytest.raises(RunError, match=r"ran out of memory.*--batch-size below 32"):
         train(tmp_path, **QUICK)
+    assert not read_divergence(tmp_path)
     assert len(train(tmp_path, **QUICK).history) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are images loaded by other processes")
+@pytest.mark.parametrize("inside_a_plugin", [False, True])
+def test_a_dead_loader_is_one_message_and_no_divergence(tmp_path, inside_a_plugin):
+    others = set(multiprocessing.active_children())
+
+    def kill_the_loaders(x, y):
+        for loader in set(multiprocessing.active_children()) - others:
+            loader.kill()
+        time.sleep(30 if inside_a_plugin else 0)  # torch's signal handler cuts this short.
+        return x, y
+
+    given = QUICK | {"arch": "fc-a", "batch_size": 4, "augment": ["resized-crop", kill_the_loaders]}
+    with pytest.raises(RunError, match=r"^A process that loads the images died[^\n]*$"):
+        train(tmp_path, **given)
+    assert not read_divergence(tmp_path)
 
 
 def test_someone_elses_files_and_a_held_lock_are_respected(tmp_path):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from bench.attacks.attack_model import AttackModel
-from bench.attacks.threat import Threat
+from bench.threats import make_threat
 from bench.training.inner import inner_attack
 from bench.training.losses import Objective
 from bench.training.settings import train_settings
@@ -53,7 +53,9 @@ def test_gradients_are_finite_at_huge_logits(method, label):
 @pytest.mark.parametrize("norm", ["l2", "linf"])
 @pytest.mark.parametrize("method", ["at", "fat", "awp", "ft", "trades", "mart", "trades-awp"])
 def test_where_attacks_start(method, norm):
-    start = attack(method).start(Threat(norm, 0.3, 0.1, 1), torch.zeros(2000, 50), torch.Generator().manual_seed(0))
+    start = attack(method).start(
+        make_threat(norm, 0.3, 0.1, 1), torch.zeros(2000, 50), torch.Generator().manual_seed(0)
+    )
     if method in ("trades", "mart", "trades-awp"):
         assert start.std() == pytest.approx(0.001, rel=0.02)
     else:
@@ -76,8 +78,8 @@ def test_attacks_equal_a_loop_over_examples(method, given, options, threat):
     model, x = network().double().eval(), batch(count=12)[0].double()
     y, chosen = model(x).argmax(1), attack(method, **given)
     y[0] = (y[0] + 1) % 4
-    start = chosen.start(Threat(*threat), x, torch.Generator().manual_seed(0))
-    found = chosen.search(AttackModel(model, 5), Threat(*threat), x, start, y)
+    start = chosen.start(make_threat(*threat), x, torch.Generator().manual_seed(0))
+    found = chosen.search(AttackModel(model, 5), make_threat(*threat), x, start, y)
     torch.testing.assert_close(found, oracles.pgd(model, x, start, y, *threat, **options), atol=5e-4, rtol=0)
     assert torch.allclose(found, oracles.pgd(model, x, start, y, *threat), atol=5e-4) == (not options)
 

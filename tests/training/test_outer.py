@@ -82,7 +82,7 @@ def test_fast_engm_applies_numpys_line_to_the_input_gradients(losses):
     expected = np.polyval(np.polyfit(slopes, norms, 1), later_slopes)
     np.testing.assert_allclose(predicted.norms, expected, rtol=1e-3)
     np.testing.assert_allclose(predicted.weights, np.minimum(5 / expected, 1), rtol=1e-3)
-    assert outer.summary() == {"fit_correlation": pytest.approx(np.corrcoef(slopes, norms)[0, 1], rel=1e-4)}
+    assert outer.end_epoch() == {"fit_correlation": pytest.approx(np.corrcoef(slopes, norms)[0, 1], rel=1e-4)}
 
 
 def test_fast_engm_measures_every_fiftieth_update_of_an_epoch():

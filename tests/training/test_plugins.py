@@ -13,9 +13,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import bench
-from bench.attacks.threat import Threat
 from bench.cli.main import main
+from bench.records.divergence import read_divergence
 from bench.records.run import Run
+from bench.threats import make_threat
 from tests.sweep.helpers import run_in_this_process
 from tests.training import oracles
 from tests.training.helpers import QUICK, QUICK_FLAGS, batch, interrupt, network, stepper_for, take_step, weights
@@ -51,7 +52,7 @@ def test_the_manuals_loss_runs_under_engm_and_awp():
 
     model, twin, (x, y) = network(), network(), batch()
     seen = take_step(stepper_for(model, method="mine.py:pairing:share=0.3", outer="engm", awp_gamma=0.05), 0)
-    x_adv = oracles.pgd(twin, x, Threat(*THREAT).start(x, torch.Generator().manual_seed(0)), y, *THREAT)
+    x_adv = oracles.pgd(twin, x, make_threat(*THREAT).start(x, torch.Generator().manual_seed(0)), y, *THREAT)
     move(twin, flat(oracles.awp_shifts(twin, pairing(twin, x, x_adv, y).mean(), 0.05)))
     torch.testing.assert_close(seen.norms, oracles.example_norms(twin, pairing(twin, x, x_adv, y)), rtol=1e-4, atol=0)
 
@@ -241,5 +242,7 @@ def test_a_run_that_failed_before_its_first_epoch_takes_the_mended_code():
     Path("bad.py").write_text(LOSS + "): return 1 / 0")
     with pytest.raises(bench.RunError):
         bench.train("run", **TINY, method="bad.py:f")
+    assert read_divergence(Path("run")).cause == "The network or a plug-in failed."
     Path("bad.py").write_text(LOSS + "): return model(x).square().mean(1)")
     assert len(bench.train("run", **TINY, method="bad.py:f").history) == 2
+    assert not read_divergence(Path("run"))

@@ -100,6 +100,8 @@ def test_a_collapsed_epoch_leaves_no_trace_and_a_resumed_run_keeps_the_further_s
         bench.train(tmp_path / "quick", **given, inner="quick")
     bench.train(tmp_path / "quick", **given, inner="quick")
     torch.testing.assert_close(weights(tmp_path / "quick"), weights(tmp_path / "pgd"), rtol=0, atol=0)
+    one_step, two_steps = 72 * 4, 72 * 6
+    assert [entry["passes"] for entry in Run(tmp_path / "quick").history()] == [one_step + two_steps, two_steps]
 
 
 def test_a_collapse_under_a_bare_step_draws_a_warning(collapsing, tmp_path, notes):

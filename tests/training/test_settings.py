@@ -157,7 +157,7 @@ def test_the_simplifier_sees_labels_in_the_eight_runs_where_the_authors_did():
     ],
 )
 def test_each_norms_radius_follows_the_data_unless_it_is_given(given, radii):
-    assert [eps for _, eps, _ in train_settings(given).threats()] == pytest.approx(radii)
+    assert [threat.eps for threat in train_settings(given).threats()] == pytest.approx(radii)
 
 
 @pytest.mark.parametrize("given", [{"eps": 0.1}, {"eps": "0.5,0"}, {"step": 0.1}, {"norm": "l2,L2"}])
