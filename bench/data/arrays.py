@@ -1,6 +1,5 @@
 """Checking a user's arrays and bringing them into one layout."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bench.data.flat_images import are_pictures, restore_images
 from bench.data.split import ArraySplit, Dataset, Split, compact, refuse_stray_label, usual_augmentation
 from bench.errors import UsageError
 
 Array = Tensor | NDArray[Any]
-ROUNDING = 1e-6  # how far outside [0, 1] resizing or mixing can leave a pixel
-SMALLEST_SIDE = 8  # tables often have 4, 9, 12 or 16 columns
-SAMPLE_VALUES = 1 << 20
-LEAST_SMOOTHNESS = 0.02  # a small digit on a background of noise reaches 0.03
+_ROUNDING = 1e-6  # Resizing or mixing can leave a pixel this far outside [0, 1].
+_LEAST_UNDIVIDED_PEAK = 32  # Normalised pixels stay far below this, and pixels from 0 to 255 exceed it.
 
 
 def split_from_arrays(x: Array, y: Array) -> Split:
-    """Examples already in memory, on the CPU. Floats keep their values and vectors stay vectors."""
+    """Make a split on the CPU of examples in memory. Floats keep their values, and vectors stay vectors."""
     split = checked_split(x, y, "x", "y")
     return ArraySplit(split.examples.float(), split.labels) if split.examples.is_floating_point() else split
 
@@ -31,7 +29,7 @@ def split_from_arrays(x: Array, y: Array) -> Split:
 def dataset_from_splits(
     name: str, splits: Mapping[str, ArraySplit], source: Path, array_shape: Sequence[int], note: str = ""
 ) -> Dataset:
-    """The checked "train" and "test" arrays of a file, as bytes where that is exact and as images if they are."""
+    """Make a data set of a file's "train" and "test" arrays. Flat arrays that hold images become images."""
     shapes = {split.shape for split in splits.values()}
     if len(shapes) > 1:
         raise UsageError(
@@ -51,8 +49,10 @@ def dataset_from_splits(
         return dataset
     pictures, channels_last = are_pictures(examples[0]), not examples[0].is_contiguous()
     notice = f"The {array_shape[1]:,} columns of {source} are read as {describe_shape(shape)} images"
-    notice += ", channels last" if channels_last else ""
-    notice += "" if pictures else ", though they may be none, so they are not augmented"
+    if channels_last:
+        notice += ", channels last"
+    if not pictures:
+        notice += ", though they may not be images, so they are not augmented"
     return replace(
         dataset,
         augmentation=dataset.augmentation if pictures else "none",
@@ -62,7 +62,7 @@ def dataset_from_splits(
 
 
 def stored_layout(array_shape: Sequence[int], shape: tuple[int, ...]) -> dict[str, Any]:
-    """The fields of a Dataset whose examples, of `shape`, came from an array of `array_shape`."""
+    """Return the fields of `Dataset` that say how examples of `shape` lay in their array of `array_shape`."""
     stored = tuple(array_shape[1:])
     return {"stored_shape": stored, "stored_channels_last": len(stored) == 3 and stored != shape}
 
@@ -81,7 +81,7 @@ def checked_examples(x: Array, name: str) -> Tensor:
 
 
 def require_memory(stored_bytes: int, source: Path | str) -> None:
-    needed, free = 2 * stored_bytes, psutil.virtual_memory().available  # converting or selecting makes one copy
+    needed, free = 2 * stored_bytes, psutil.virtual_memory().available  # Converting or selecting makes one copy.
     if needed > free:
         raise UsageError(
             f"{source} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "
@@ -117,9 +117,10 @@ def _pixels(x: Tensor, name: str) -> Tensor:
     if not np.isfinite([low, high]).all():
         raise UsageError(f"{name} holds NaN or infinite values. {advice}")
     if x.is_floating_point():
-        if low >= -ROUNDING and high <= 1 + ROUNDING:
+        if low >= -_ROUNDING and high <= 1 + _ROUNDING:
             return x if low >= 0 and high <= 1 else x.clamp(0, 1)
-        cause = "it looks as if it still needs dividing by 255" if low >= 0 and 32 < high <= 255 else "outside [0, 1]"
+        is_undivided = low >= 0 and _LEAST_UNDIVIDED_PEAK < high <= 255
+        cause = "it looks as if it still needs dividing by 255" if is_undivided else "outside [0, 1]"
         raise UsageError(f"{name} holds floats from {low:.4g} to {high:.4g}: {cause}. {advice}")
     if low < 0 or high > 255 or high == 1:
         raise UsageError(f"{name} holds integers from {low} to {high}, so its scale is unclear. {advice}")
@@ -154,59 +155,3 @@ def checked_labels(labels: Array, name: str) -> Tensor:
     if wrong.any():
         raise UsageError(f"{name} holds the label {y[wrong][0].item():g}. Labels are whole numbers from 0.")
     return numbers
-
-
-def restore_images(arrays: list[Tensor]) -> list[Tensor]:
-    """Arrays of equally long vectors, all as NCHW if they hold square images, else as they came."""
-    length = arrays[0].shape[1]
-    channels = 1 if math.isqrt(length) ** 2 == length else 3
-    side = math.isqrt(length // channels)
-    if channels * side**2 != length or side < SMALLEST_SIDE:
-        return arrays
-
-    def channels_first(x: Tensor) -> Tensor:
-        return x.reshape(-1, channels, side, side)
-
-    def channels_last(x: Tensor) -> Tensor:
-        return x.reshape(-1, side, side, channels).permute(0, 3, 1, 2)
-
-    sample = torch.cat([_sample(x) for x in arrays])
-    smoothness = {order: _smoothness(order(sample)) for order in (channels_first, channels_last)}
-    order = max(smoothness, key=smoothness.__getitem__)
-    if smoothness[order] > _least_smoothness(sample):
-        return [order(x) for x in arrays]
-    # Dense 8-bit values are pixels even if they are noise; word counts are sparse.
-    if all(x.dtype == torch.uint8 for x in arrays) and sample.count_nonzero() > sample.numel() / 2:
-        return [channels_first(x) for x in arrays]
-    return arrays
-
-
-def are_pictures(images: Tensor) -> bool:
-    """Whether a pixel is more like the one below it than like one half a row on. In a smooth series it is not."""
-    x = _centred(_sample(images))
-    down, aside = (x[..., 1:, :] * x[..., :-1, :]).mean(), (x * x.flatten(2).roll(x.shape[3] // 2, 2).view_as(x)).mean()
-    return _smoothness(x) > _least_smoothness(x) and bool(down > aside + LEAST_SMOOTHNESS * x.square().mean())
-
-
-def _least_smoothness(sample: Tensor) -> float:
-    return LEAST_SMOOTHNESS + 3 / math.sqrt(sample.numel())  # three standard errors
-
-
-def _centred(images: Tensor) -> Tensor:
-    x = images - (images.mean(0) if len(images) > 1 else 0)
-    return x - x.mean((2, 3), keepdim=True)
-
-
-def _sample(x: Tensor) -> Tensor:
-    rows = x[:: math.ceil(x.numel() / SAMPLE_VALUES)]
-    return rows / 255 if rows.dtype == torch.uint8 else rows
-
-
-def _smoothness(images: Tensor) -> float:
-    """How much more a pixel correlates with its neighbour than with any pixel, in the weaker direction.
-
-    Both directions count because neighbouring words in a sorted vocabulary correlate too, but only along the rows.
-    """
-    x = _centred(images)
-    across, down = (x[..., 1:] * x[..., :-1]).mean(), (x[..., 1:, :] * x[..., :-1, :]).mean()
-    return float(torch.minimum(across, down) / x.square().mean().clamp_min(1e-12))

@@ -1,4 +1,4 @@
-"""The built-in augmentations. `names` may hold any of them; each function applies those that are its own."""
+"""The built-in augmentations. `names` may hold any of them, and each function applies only those that it implements."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from bench.errors import UsageError
 from bench.wording import dimensions
 
 PADDING = 4
-PER_IMAGE = {"resized-crop", "randaugment"}  # slow, so they belong in a loader's workers
+PER_IMAGE = {"resized-crop", "randaugment"}  # These are slow, so they belong in a loader's workers.
 MIXING = {"mixup", "cutmix"}
 # torchvision's 0.08 is for a long run from scratch, and leaves nothing of a small image.
 _AREA_OF_A_CROP = (0.35, 1.0)
@@ -27,11 +27,17 @@ def check_fits(names: Collection[str], shape: tuple[int, ...]) -> None:
 
 
 def image_transform(names: Collection[str], shape: tuple[int, ...]) -> Callable[[Tensor, int], Tensor]:
-    """(an image on the CPU, a seed) → an image of `shape`. Only a resized crop takes one of another size."""
+    """Return a function that augments one image on the CPU, given a seed.
+
+    It returns an image of `shape`. It accepts another size only if `names` includes the resized crop.
+    """
     from torchvision.transforms import v2
 
-    steps = [v2.RandomResizedCrop(shape[1:], _AREA_OF_A_CROP)] if "resized-crop" in names else []
-    steps += [v2.RandAugment()] if "randaugment" in names else []
+    steps = []
+    if "resized-crop" in names:
+        steps.append(v2.RandomResizedCrop(shape[1:], _AREA_OF_A_CROP))
+    if "randaugment" in names:
+        steps.append(v2.RandAugment())
 
     def transform(image: Tensor, seed: int) -> Tensor:
         with _seeded(seed):
@@ -43,7 +49,7 @@ def image_transform(names: Collection[str], shape: tuple[int, ...]) -> Callable[
 
 
 def cropped_and_flipped(x: Tensor, names: Collection[str], generator: torch.Generator) -> Tensor:
-    """Each example shifted by up to four pixels with black borders, and mirrored half of the time, in one gather."""
+    """Shift each example by up to four pixels, with black borders, and mirror half of them. One gather does both."""
     if "crop" not in names and "flip" not in names:
         return x
     count, channels, height, width = x.shape
@@ -64,7 +70,7 @@ def cropped_and_flipped(x: Tensor, names: Collection[str], generator: torch.Gene
 
 
 def mixed(x: Tensor, y: Tensor, names: Collection[str], alpha: float, classes: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Each example blended with the one before it, and its label as probabilities. Of two ways, one is drawn."""
+    """Blend each example with the one before it, and return soft labels. Given both mixup and cutmix, draw one."""
     from torchvision.transforms import v2
 
     ways: dict[str, Any] = {"mixup": v2.MixUp, "cutmix": v2.CutMix}

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,9 +21,10 @@ _IMAGES_TO_FIND_THE_RANGE = 500
 _HASH_BYTES = 6
 _HASHES_KEPT = 2048
 _USUAL_DUPLICATES = 0.0025  # Public sets repeat a few images across their splits.
-# So many image files decode in a few seconds.
+# So many image files are decoded and resized in a few seconds.
 _MOST_FILES = 20_000
 _MOST_BYTES = 100_000_000
+_MOST_VALUES = 5000 * 3 * 224 * 224
 _LEAST_LEVELS = 16
 
 
@@ -80,7 +82,10 @@ def seen_in_training(record: Record, test: Split, earlier: Sequence[Record] = ()
 
 
 def quick_to_read(split: Split) -> bool:
-    return not isinstance(split, ImageSplit) or (len(split) <= _MOST_FILES and sum(split.file_sizes()) <= _MOST_BYTES)
+    if not isinstance(split, ImageSplit):
+        return True
+    is_small = len(split) <= _MOST_FILES and len(split) * math.prod(split.shape) <= _MOST_VALUES
+    return is_small and sum(split.file_sizes()) <= _MOST_BYTES
 
 
 class _Hashes(NamedTuple):

@@ -66,12 +66,6 @@ def example_values(data: str, image_size: int | None) -> int | None:
         return None
 
 
-def table_and_columns(labels: str) -> tuple[Path, tuple[str, str] | None]:
-    from bench.data.settings import LabelSource
-
-    return LabelSource(labels).path, LabelSource(labels).columns
-
-
 def array_names(archive: zipfile.ZipFile) -> list[str]:
     return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 

@@ -16,14 +16,15 @@ from bench.errors import UsageError
 from bench.files import replacing
 from bench.wording import dimensions
 
-_KEYS = {
-    "inputs": ("x", "image", "images", "img", "pixel_values", "input", "inputs", "data", "features"),
-    "labels": ("y", "label", "labels", "target", "targets"),
-}
+_INPUT_KEYS = ("x", "image", "images", "img", "pixel_values", "input", "inputs", "data", "features")
+_LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+_USUAL_BATCH_SIZE = 64
+_FEWEST_TO_SEE_SORTING = 10
+_FEWEST_PER_CLASS_TO_SEE_SORTING = 4
 
 
 def dataset_in_memory(x: Any, y: Any, count: int | None = None) -> Dataset:
-    """Test data. With no `y`, `x` yields both; then only `count` examples that stand for all are kept."""
+    """Make test data of arrays. Without `y`, `x` yields pairs, of which `count` representative ones are kept."""
     if y is None:
         x, y = gathered(x, count)
     elif isinstance(x, torch_data.Dataset | torch_data.DataLoader):
@@ -50,21 +51,18 @@ def saved_for_training(data: Any, folder: Path) -> Path:
 
 
 def gathered(source: Any, count: int | None = None) -> tuple[Tensor, Tensor]:
-    """The inputs and the labels of each example once, in an order that does not change from call to call."""
+    """Read the input and the label of each example once, in an order that does not change from call to call."""
     if isinstance(source, Tensor | np.ndarray) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise UsageError("Give the labels as y, or give a Dataset or DataLoader that yields inputs and labels.")
     dataset = source.dataset if isinstance(source, torch_data.DataLoader) else source
+    has_length = hasattr(dataset, "__len__")
+    expected = len(dataset) if has_length else count or 0
     order = None
-    if (
-        hasattr(dataset, "__getitem__")
-        and hasattr(dataset, "__len__")
-        and not isinstance(dataset, torch_data.IterableDataset)
-    ):
+    if has_length and hasattr(dataset, "__getitem__") and not isinstance(dataset, torch_data.IterableDataset):
         order = list(range(len(dataset))) if source is dataset else _each_once(source)
         if count and count < len(order) and len(labels := _labels(source, dataset, order)) == len(order):
             order = [order[place] for place in representative_order(labels)[:count].tolist()]
-    # A stream with no length may have no end.
-    most = None if hasattr(dataset, "__len__") else count
+        expected = len(order)
     inputs: list[Tensor] = []
     targets: list[Tensor] = []
     read = 0
@@ -73,11 +71,11 @@ def gathered(source: Any, count: int | None = None) -> tuple[Tensor, Tensor]:
             sizes = f"{dimensions(inputs[0].shape[1:])} and {dimensions(x.shape[1:])}"
             raise UsageError(f"The examples differ in shape ({sizes}). Resize them in the data set's transform.")
         if not inputs:
-            examples = len(order) if order else len(dataset) if hasattr(dataset, "__len__") else most or 0
-            require_memory(examples * x[0].nbytes, f"The {type(source).__name__}")
+            require_memory(expected * x[0].nbytes, f"The {type(source).__name__}")
         inputs.append(x)
         targets.append(y)
-        if (read := read + len(x)) >= (most or read + 1):
+        read += len(x)
+        if not has_length and count and read >= count:  # A stream with no length may have no end.
             _refuse_sorted_stream(checked_labels(torch.cat(targets), "The data's label"), source)
             break
     if not inputs:
@@ -86,7 +84,7 @@ def gathered(source: Any, count: int | None = None) -> tuple[Tensor, Tensor]:
 
 
 def _each_once(loader: Any) -> list[Any]:
-    """The indices that a loader draws from, however often and in whatever order it would draw them."""
+    """List the indices that a loader draws from, however often and in whatever order it would draw them."""
     sampler = loader.batch_sampler or loader.sampler
     sampler = sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
     if type(sampler) is torch_data.WeightedRandomSampler:
@@ -95,8 +93,12 @@ def _each_once(loader: Any) -> list[Any]:
         return list(range(len(sampler.data_source)))
     if type(sampler) is torch_data.DistributedSampler:
         return list(range(len(loader.dataset)))
-    most = len(loader.dataset) + 1  # a sampler may have no end
-    first, second = ([index for drawn in islice(sampler, most) for index in np.ravel(drawn).tolist()] for _ in range(2))
+    most = len(loader.dataset) + 1  # A sampler may have no end.
+
+    def one_pass() -> list[Any]:
+        return [index for drawn in islice(sampler, most) for index in np.ravel(drawn).tolist()]
+
+    first, second = one_pass(), one_pass()
     if len(set(first)) < len(first) or set(first) != set(second):
         raise UsageError(
             f"The loader's sampler, {type(sampler).__name__}, repeats examples or draws other ones each time. "
@@ -106,7 +108,7 @@ def _each_once(loader: Any) -> list[Any]:
 
 
 def _labels(source: Any, dataset: Any, order: list[Any]) -> Tensor:
-    """Only to choose a part by. torchvision's data sets list theirs, which saves decoding every image."""
+    """Get the labels by which a part is chosen. torchvision's data sets list them, which saves decoding any image."""
     rows = order
     while type(dataset) is torch_data.Subset:
         dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
@@ -118,7 +120,9 @@ def _labels(source: Any, dataset: Any, order: list[Any]) -> Tensor:
 
 def _refuse_sorted_stream(labels: Tensor, source: Any) -> None:
     changes = int((labels[1:] != labels[:-1]).sum())
-    if len(labels) >= 10 and changes < len(labels.unique()) <= len(labels) / 4:
+    classes = len(labels.unique())
+    is_enough_to_tell = len(labels) >= max(_FEWEST_TO_SEE_SORTING, _FEWEST_PER_CLASS_TO_SEE_SORTING * classes)
+    if is_enough_to_tell and changes < classes:
         raise UsageError(
             f"The {type(source).__name__} seems sorted by class, so its first {len(labels):,} examples do not stand "
             "for the rest. Shuffle it, or leave out n."
@@ -126,31 +130,42 @@ def _refuse_sorted_stream(labels: Tensor, source: Any) -> None:
 
 
 def _batches(source: Any, order: list[Any] | None) -> Iterator[tuple[Tensor, Tensor]]:
-    items, batched = source, isinstance(source, torch_data.DataLoader)
-    if batched:
-        size = source.batch_size or (source.batch_sampler and getattr(source.batch_sampler, "batch_size", 64))
-        by_lists = order and not size and isinstance(source.sampler, torch_data.BatchSampler)
-        sampler = torch_data.BatchSampler(order or [], source.sampler.batch_size, False) if by_lists else order
-        options = {
-            "num_workers": source.num_workers,
-            "collate_fn": source.collate_fn,
-            "worker_init_fn": source.worker_init_fn,
-        }
-        items = torch_data.DataLoader(source.dataset, size, sampler=sampler, **options)
-    elif order is not None:
-        items = (source[index] for index in order)
+    is_loader = isinstance(source, torch_data.DataLoader)
+    if is_loader:
+        items: Iterable[Any] = _loader_in_order(source, order)
+    else:
+        items = source if order is None else (source[index] for index in order)
     for x, y in map(_pair, items):
-        # Only the labels tell a list of batches from a list of examples.
-        whole = batched or (
-            y.ndim > 0 and x.ndim > 1 and len(y) == len(x) and not isinstance(source, torch_data.Dataset)
-        )
-        yield (x, y) if whole and y.ndim else (x[None], y[None])
+        if is_loader or isinstance(source, torch_data.Dataset):
+            is_batch = is_loader and y.ndim > 0
+        else:  # Only the labels tell a list of batches from a list of examples.
+            is_batch = y.ndim > 0 and x.ndim > 1 and len(y) == len(x)
+        yield (x, y) if is_batch else (x[None], y[None])
+
+
+def _loader_in_order(loader: Any, order: list[Any] | None) -> Iterable[Any]:
+    """Build a loader like the user's that reads the examples in `order`, and drops none."""
+    size = loader.batch_size
+    if not size and loader.batch_sampler:
+        size = getattr(loader.batch_sampler, "batch_size", _USUAL_BATCH_SIZE)
+    sampler: Any = order
+    if order and not size and isinstance(loader.sampler, torch_data.BatchSampler):  # Its data set takes lists.
+        sampler = torch_data.BatchSampler(order, loader.sampler.batch_size, drop_last=False)
+    return torch_data.DataLoader(
+        loader.dataset,
+        size,
+        sampler=sampler,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+    )
 
 
 def _pair(item: Any) -> tuple[Tensor, Tensor]:
     parts = item
     if isinstance(item, Mapping):
-        parts = [item[key] for keys in _KEYS.values() for key in [key for key in keys if key in item][:1]]
+        keys = [next((key for key in usual if key in item), None) for usual in (_INPUT_KEYS, _LABEL_KEYS)]
+        parts = [item[key] for key in keys if key]
     if not isinstance(parts, tuple | list) or len(parts) < 2:
         found = f"the keys {', '.join(map(str, item))}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
         raise UsageError(f"Each item of the data must be (input, label), or have the keys x and y; it has {found}.")

@@ -1,4 +1,4 @@
-"""The order of axes in which a network takes its inputs, where that is not ours: channels first."""
+"""Serving networks that take their inputs in another order of axes than ours, which is channels first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ class Layout:
 
 
 def named_layout(name: str, dataset: Dataset, shape: tuple[int, ...]) -> Layout | None:
-    """What `--layout` means for examples that we hold in `shape`; None where it changes nothing."""
+    """Return what `--layout` means for examples that we hold in `shape`, or None if it changes nothing."""
     if name == "channels-last":
         if len(shape) != 3:
             raise UsageError(f"--layout channels-last is for images, and these examples are {dimensions(shape)}.")
@@ -36,7 +36,7 @@ def named_layout(name: str, dataset: Dataset, shape: tuple[int, ...]) -> Layout 
 
 
 class LaidOutNetwork(nn.Module):
-    """Takes examples as we hold them."""
+    """A network that takes examples as we hold them, and lays them out as the network inside wants."""
 
     def __init__(self, network: nn.Module, layout: Layout) -> None:
         super().__init__()

@@ -64,7 +64,7 @@ def read_torchvision(name: str, data_dir: Path | None, need_train: bool) -> Data
 
 
 def _torchvision_split(name: str, root: Path, part: str) -> tuple[ArraySplit, list[str]]:
-    """With the names of its classes."""
+    """Return the split and the names of its classes."""
     from torchvision import datasets
 
     reader = getattr(datasets, DOWNLOADS[name].torchvision_class)

@@ -4,7 +4,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self, cast
@@ -17,7 +17,9 @@ from bench.errors import UsageError
 from bench.models.libraries import imagenet_names
 
 VALUES_PER_CHUNK = 1 << 20
-_MANY_CLASSES = 25_000  # more than ImageNet-21k, of which a small part may have any label
+_MANY_CLASSES = 25_000  # This exceeds ImageNet-21k, of which a small part may have any label.
+_LEAST_MARKER = 99
+_HARMLESS_SHARE = 0.05
 
 
 class Split(ABC):
@@ -36,50 +38,49 @@ class Split(ABC):
         return len(self.labels.unique())
 
     def names(self) -> list[str] | None:
-        """The examples' file names, if they have any."""
+        """Return the examples' file names, if they have any."""
         return None
 
     def inputs(self, indices: Tensor) -> Tensor:
-        """A new contiguous float32 batch on the split's device. `indices` may be there or on the CPU."""
+        """Return a new contiguous float32 batch on the split's device. `indices` may be there or on the CPU."""
         return as_pixels(self.stored(indices))
 
     def part(self, count: int | None) -> "Split":
-        """That many examples that stand for the whole; a smaller part starts a larger one. All keep their order."""
+        """Return that many examples that represent the whole. A smaller part is the start of a larger one."""
         return self if count is None or count >= len(self) else self.select(representative_order(self.labels)[:count])
 
     def spread(self, count: int) -> Self:
-        """Up to that many examples, at even steps through the split."""
+        """Return up to that many examples, at even steps through the split."""
         return self if count >= len(self) else cast(Self, self.select(torch.arange(count) * len(self) // count))
 
     def chunks(self) -> Iterator[Tensor]:
-        """All the examples, a few at a time, on the CPU and as they are stored: uint8 or float32."""
+        """Yield all the examples, a few at a time, on the CPU and as they are stored: uint8 or float32."""
         for indices in torch.arange(len(self)).split(_rows_per_chunk(self.shape)):
             yield self.stored(indices).cpu()
 
-    def digest(self, watch: Callable[[Tensor], object] = lambda chunk: None) -> str:
-        """The SHA-256 of the examples and labels in order, whatever format they came in. `watch` gets each chunk."""
+    def digest(self) -> str:
+        """Hash the examples and labels in order. The hash is the same whatever format they came in."""
         sha = hashlib.sha256(repr((len(self), *self.shape)).encode())
         sha.update(self.labels.numpy().tobytes())
         for chunk in self.chunks():
-            watch(chunk := compact(chunk).contiguous())
-            sha.update(chunk.numpy().tobytes())
+            sha.update(compact(chunk).contiguous().numpy().tobytes())
         return sha.hexdigest()
 
     def fingerprint(self) -> str:
-        """Tells sets of examples apart without decoding files: by all their sizes, and a sample of their bytes."""
+        """Identify the examples as `digest` does, but without decoding files: those count by their bytes."""
         return self.digest()
 
     @abstractmethod
     def select(self, indices: Tensor) -> "Split":
-        """These examples, in this order."""
+        """Return a split of these examples, in this order."""
 
     @abstractmethod
     def to(self, device: torch.device | str) -> "Split":
-        """The same examples, delivered on `device`."""
+        """Return a split that delivers the same examples on `device`."""
 
     @abstractmethod
     def stored(self, indices: Tensor) -> Tensor:
-        """A copy of these examples on the split's device, as uint8 or float32."""
+        """Return a copy of these examples on the split's device, as uint8 or float32."""
 
 
 class ArraySplit(Split):
@@ -115,7 +116,7 @@ class Dataset:
     notices: tuple[str, ...] = ()  # the choices made in reading it
 
     def label_names(self) -> list[str] | None:
-        """By label, if the classes have names."""
+        """List the classes' names by label, if they have names."""
         if self.class_order == "imagenet":
             return imagenet_names()
         names = {label: name for name, label in self.class_names.items() if not name.isdecimal()}
@@ -123,7 +124,7 @@ class Dataset:
 
 
 def as_pixels(batch: Tensor) -> Tensor:
-    """Stored examples as contiguous float32 in [0, 1]."""
+    """Convert stored examples to contiguous float32 in [0, 1]."""
     batch = batch.contiguous()
     if batch.dtype != torch.uint8:
         return batch
@@ -131,44 +132,55 @@ def as_pixels(batch: Tensor) -> Tensor:
 
 
 def representative_order(labels: Tensor) -> Tensor:
-    """Indices of which every first n stand for the whole: the given order if that does, else one fixed shuffle."""
+    """Order the examples so that the first n represent the whole, for any n.
+
+    That is their given order if they look shuffled, and otherwise one fixed shuffle.
+    """
     _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
     if _looks_shuffled(classes, sizes / len(labels)):
         return torch.arange(len(labels))
-    random = np.random.RandomState(0)  # its stream is frozen across NumPy versions
+    random = np.random.RandomState(0)  # Its stream is frozen across NumPy versions.
     shuffled = torch.from_numpy(random.permutation(len(labels)))
     by_class = shuffled[classes[shuffled].argsort(stable=True)]
-    of = classes[by_class]
-    rank_in_class = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[of]
-    # Each class is spread evenly over the order, from a start of its own.
-    return by_class[((rank_in_class + torch.from_numpy(random.rand(len(sizes)))[of]) / sizes[of]).argsort(stable=True)]
+    sorted_classes = classes[by_class]
+    class_starts = sizes.cumsum(0) - sizes
+    rank_in_class = torch.arange(len(labels)) - class_starts[sorted_classes]
+    # Each class is spread evenly over the order, from a random offset.
+    offsets = torch.from_numpy(random.rand(len(sizes)))
+    places = (rank_in_class + offsets[sorted_classes]) / sizes[sorted_classes]
+    return by_class[places.argsort(stable=True)]
 
 
 def _looks_shuffled(classes: Tensor, shares: Tensor) -> bool:
-    """Whether classes do not come in blocks, and the first 4, 8, 16, … have the shares of a random sample."""
-    by_chance = float(shares.square().sum())
-    if len(classes) > 1 and (classes[1:] == classes[:-1]).float().mean() > by_chance + (1 - by_chance) / 4:
+    """Say whether classes come mixed, and the first 4, 8, 16, … examples have the shares of a random sample."""
+    repeats_by_chance = float(shares.square().sum())
+    repeats = (classes[1:] == classes[:-1]).float().mean()
+    if len(classes) > 1 and repeats > repeats_by_chance + (1 - repeats_by_chance) / 4:
         return False
     by_size = shares.argsort(stable=True)
-    for count in (2**power for power in range(2, len(classes).bit_length())):
+    for power in range(2, len(classes).bit_length()):
+        count = 2**power
         excess = classes[:count].bincount(minlength=len(shares)) / count - shares
-        usual = torch.minimum(2 * shares, (shares / count).sqrt()).sum()  # bounds a random sample's mean distance
-        drift = torch.cat([excess.cumsum(0), excess[by_size].cumsum(0)]).abs().max()  # to low labels or large classes
-        # A random sample exceeds this under once in 10,000 (the McDiarmid and DKW inequalities).
-        if max(float(excess.abs().sum() - usual) / 2, float(drift)) > max(math.sqrt(5 / count), 0.05):
+        # This bounds the mean distance of a random sample's shares from those of the whole.
+        usual_distance = torch.minimum(2 * shares, (shares / count).sqrt()).sum()
+        unusual_distance = float(excess.abs().sum() - usual_distance) / 2
+        # The first examples may also lean towards low labels, or towards large classes.
+        leaning = float(torch.cat([excess.cumsum(0), excess[by_size].cumsum(0)]).abs().max())
+        # A random sample exceeds this less than once in 10,000 times (the McDiarmid and DKW inequalities).
+        if max(unusual_distance, leaning) > max(math.sqrt(5 / count), _HARMLESS_SHARE):
             return False
     return True
 
 
 def refuse_stray_label(labels: Sequence[float], name: str, advice: str = "") -> None:
-    """The largest label sets the class count, and so the size of a network's last layer."""
+    """Refuse a label far above the others, since the largest label sets the size of a network's last layer."""
     counts = Counter(labels)
     *rest, top = sorted(counts) or [0]
-    # Such as 255 or 999 for "unknown", after classes that count from 0 without a gap.
-    marker = (
-        len(rest) > 1 and rest[-1] == len(rest) - 1 and top >= max(99, 9 * len(rest)) and counts[top] < len(labels) / 20
-    )
-    if marker or top >= max(_MANY_CLASSES, 10 * len(counts)):
+    # A rare 255 or 999, far above classes that count from 0 without a gap, marks an unknown class.
+    rest_has_no_gap = len(rest) > 1 and rest[-1] == len(rest) - 1
+    is_far_above = top >= max(_LEAST_MARKER, 9 * len(rest))
+    is_rare = counts[top] < len(labels) / 20
+    if (rest_has_no_gap and is_far_above and is_rare) or top >= max(_MANY_CLASSES, 10 * len(counts)):
         raise UsageError(
             f"{name} holds the label {top:,.0f} but only {len(counts):,} different labels. Labels count the classes "
             f"from 0: correct it, or remove those examples.{advice}"
@@ -180,7 +192,7 @@ def usual_augmentation(shape: tuple[int, ...]) -> str:
 
 
 def compact(examples: Tensor) -> Tensor:
-    """CPU `examples` as uint8 if every value is k/255, else as float32."""
+    """Return examples on the CPU as uint8 if every value is k/255, and otherwise as float32."""
     if examples.dtype == torch.uint8:
         return examples
     levels = torch.empty_like(examples, dtype=torch.uint8)
@@ -200,5 +212,5 @@ def _rows_per_chunk(shape: tuple[int, ...]) -> int:
 
 @cache
 def _levels(device: torch.device) -> Tensor:
-    """k/255 as the CPU computes it: a GPU multiplies by the reciprocal, which rounds differently."""
+    """Tabulate k/255 as the CPU computes it. A GPU multiplies by the reciprocal, which rounds differently."""
     return (torch.arange(256, dtype=torch.float32, device="cpu") / 255).to(device)

@@ -180,9 +180,12 @@ class LabelTable:
 
     @cached_property
     def _other_columns(self) -> dict[int, list[str]]:
-        """The cells of each column that is not empty and is not that of the images."""
-        columns = enumerate(map(list, zip(*self._rows.values(), strict=True)))
-        return {column: cells for column, cells in columns if any(cells) and column != self._image_column}
+        """The cells of each column but the images'. An empty one is left out, unless it should hold the labels."""
+        return {
+            column: list(cells)
+            for column, cells in enumerate(zip(*self._rows.values(), strict=True))
+            if column != self._image_column and (any(cells) or is_label_title(self._titles[column]))
+        }
 
     def _label_candidates(self) -> dict[int, str]:
         titles, cells = self._titles, self._other_columns

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench.data.arrays import restore_images
+from bench.data.flat_images import restore_images
 from bench.data.loading import load_dataset
 
 

@@ -73,6 +73,7 @@ def test_a_workbook(read, tmp_path, labels):
         (table(row=lambda i: (f"{i:03}", i % 3 + 1)), "--first-label"),
         (table(("file", "label", "class"), lambda i: (f"{i:03}", 0, 1)), "label, class"),
         (table(("file", "digit", "predicted_class"), lambda i: (f"{i:03}", 0, 1)), "digit, predicted_class"),
+        (table(("file", "label", "site"), lambda i: (f"{i:03}", "", "Oslo")), "line 2: the label is missing"),
         (table(("file", "prediction")), "true labels: prediction"),
         (table(("file", "vehicle", "site"), lambda i: (f"{i:03}", ("bus", "train")[i % 2], "x")), "vehicle, site"),
         (table(("a", "b", "label"), lambda i: (i, 11 - i, 0)), "a, b"),
