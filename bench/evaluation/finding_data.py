@@ -36,8 +36,9 @@ def with_data_of_run(
         stored = LabelSource(run.settings["labels"])
         table = consented_data(run, stored.file, checkpoint, settings.trust_code)
         settings = replace(settings, labels=stored.with_file(table))
-    unset = [name for name in ("first_label", "test_split") if getattr(settings, name) is None]
-    return replace(settings, data=data, **{name: run.settings.get(name) for name in unset})
+    first_label = run.settings.get("first_label") if settings.first_label is None else settings.first_label
+    test_split = settings.test_split or run.settings.get("test_split")
+    return replace(settings, data=data, first_label=first_label, test_split=test_split)
 
 
 def read_dataset(source: ModelSource, settings: EvalSettings, checkpoint: Path, *, need_train: bool) -> Dataset:

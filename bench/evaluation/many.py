@@ -67,7 +67,8 @@ def evaluate_all(
     _refuse_flags_for_one(settings, len(models), len(work))
     check_files(settings)
 
-    results, summaries, failed, remarks = [], [], [], []
+    results, summaries, failed = [], [], []
+    remarks: list[str] = []
     for number, (source, threat) in enumerate(work, start=1):
         progress.note(f"[{number}/{len(work)}] {source}")
         folder = Path(out, models[source]) if out else None

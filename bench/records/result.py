@@ -25,7 +25,7 @@ KIND = "bench-result"
 FEWEST_FOR_WORST_CLASS = 5  # examples
 # These flags say only that PGD is weak here. Any other may reach every figure.
 _FLAGS_ON_PGD = ("pgd_undercut", "small_step")
-_NULLABLE = ("training", "last_pgd20", "overfit")  # Any other field is left out while it is unknown.
+_NULLABLE = ("training", "last_pgd20", "overfit", "score")  # Any other field is left out while it is unknown.
 
 
 @dataclass(frozen=True)

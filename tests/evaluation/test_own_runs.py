@@ -118,14 +118,16 @@ def test_evaluation_has_its_own_step():
     assert bench.evaluate_checkpoint("run", suite="pgd", n=5).threat.step == pytest.approx(0.02 / 4)
 
 
-def test_an_edited_helper_is_measured_again_and_announced(notes):
+def test_a_network_that_was_edited_since_training_is_refused_or_flagged():
     bench.train("run", **QUICK)
     before = clean()
     Path("helper.py").write_text("def prepare(x): return -x")
-    after = clean(progress=notes)
+    with pytest.raises(bench.UsageError, match="no longer gives the logits"):
+        clean()
+    after = clean(arch=QUICK["arch"])
     assert after.accuracy["clean"] < 20 < before.accuracy["clean"]
     assert before.training.code["arch"] == before.code["network"] != after.code["network"]
-    assert "not what best.safetensors was trained with" in notes.text
+    assert "other_network" in [flag.code for flag in after.flags]
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
