@@ -43,12 +43,6 @@ def head_layers(network: nn.Module, x: Tensor) -> list[Layer]:
     return [layer for layer in network.modules() if isinstance(layer, Layer) and head & set(layer.parameters())]
 
 
-def last_layer(network: nn.Module, x: Tensor) -> tuple[str, Layer]:
-    """Give the last of the head's layers, and its name."""
-    layer = head_layers(network, x)[-1]
-    return next(name for name, module in network.named_modules() if module is layer), layer
-
-
 def with_new_head(network: nn.Module, arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """Give the network fresh weights wherever the class count shapes them. `network` itself may be changed."""
     if isinstance(network, HuggingFaceNetwork):

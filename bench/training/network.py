@@ -71,7 +71,7 @@ def initial_model(
     if feed.warning:
         progress.note(f"Warning: {feed.warning}")
     model = opened.model_to_train()
-    if starts_on and getattr(settings, "init_head", None) == "probe":
+    if starts_on and settings.init_head == "probe":
         start_head_from_probe(model, feed, starts_on, progress, head_is_new=opened.has_new_head)
     statistics = InputStatistics(opened.normalization.mean, opened.normalization.std)
     return model, Card(opened.arch, tuple(feed.sample().shape[1:]), opened.fit.probed.outputs, statistics)

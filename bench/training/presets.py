@@ -27,6 +27,7 @@ _FINE_TUNE: Settings = {
     "optimizer": "adamw",
     "lr": 1e-3,
     "backbone_lr_ratio": 0.1,
+    "init_head": "probe",
     "weight_decay": 0.05,
     "schedule": "cosine",
     "warmup": 0.1,
