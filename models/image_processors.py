@@ -85,12 +85,15 @@ def _as_stated(processor: Any, mean: list[float], std: list[float]) -> Normaliza
     return Normalization(tuple(np.round(mean, _DECIMALS)), tuple(np.round(std, _DECIMALS)))
 
 
-def _processed(processor: Any, image: Image.Image) -> Tensor:
+def _processed(processor: Any, image: Image.Image | Tensor) -> Tensor:
     values: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
     return values.float()
 
 
 def _pixels(processor: Any, normalization: Normalization, image: Image.Image) -> Tensor:
-    """Process the image, and undo the normalisation."""
+    """Process the image, and undo the normalisation. A scan, in grey floats from 0 to 255, is not rounded."""
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (normalization.mean, normalization.std))
+    if image.mode == "F":
+        scan = torch.from_numpy(np.array(image)).expand(3, -1, -1)
+        return (_processed(processor, scan) * std + mean) * 255
     return ((_processed(processor, image) * std + mean) * 255).round().clamp(0, 255).byte()
