@@ -61,20 +61,21 @@ class Resizer:
 
     def __init__(self, image_format: ImageFormat) -> None:
         self._format = image_format
-        self._for_8_bits = image_format.transform()
+        self._transform = image_format.transform()
 
     def __call__(self, image: Image.Image) -> Tensor:
         if image.mode != "F":
-            return self._for_8_bits(image)
+            return self._transform(image)
         # Interpolation can overshoot. Rounding to 16 bits keeps an image of the right size exactly as it is.
         levels = self._for_floats(image).clamp(0, 255).mul(_WHITE_IN_16_BITS / 255).round()
         return levels.div(_WHITE_IN_16_BITS).expand(self._format.size)
 
     @cached_property
     def _for_floats(self) -> Callable[[Image.Image], Tensor]:
-        """A transformers image processor would cut the pixels to 8 bits, so only its geometry is used."""
+        if self._format.processor:
+            return self._transform  # It gives floats for floats.
         grey = (1, *self._format.size[1:])
-        return replace(self._format, size=grey, border=self._format.border[:1], processor=None).transform()
+        return replace(self._format, size=grey, border=self._format.border[:1]).transform()
 
 
 @dataclass(eq=False)

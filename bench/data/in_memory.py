@@ -54,7 +54,7 @@ def gathered(source: Any, count: int | None = None) -> tuple[Tensor, Tensor]:
     """Read the input and the label of each example once, in an order that does not change from call to call."""
     if isinstance(source, Tensor | np.ndarray) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise UsageError("Give the labels as y, or give a Dataset or DataLoader that yields inputs and labels.")
-    dataset = source.dataset if isinstance(source, torch_data.DataLoader) else source
+    dataset: Any = source.dataset if isinstance(source, torch_data.DataLoader) else source
     has_length = hasattr(dataset, "__len__")
     expected = len(dataset) if has_length else count or 0
     order = None

@@ -166,9 +166,12 @@ def test_sixteen_bit_scans_keep_every_level(tmp_path, save_folder, pictures, lab
     assert torch.equal(evaluation_data(tmp_path, channels=3).test.full_size(4), expected[4].expand(3, -1, -1))
 
 
-@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
-def test_a_scan_is_resized_as_its_eight_bit_copy_is_but_keeps_its_depth(tmp_path, save_folder, pictures, crop_mode):
-    grey, image_format = pictures[:3, :11, :, 0], ImageFormat((3, 8, 8), crop_mode=crop_mode, border=(0.5,) * 3)
+PROCESSOR = '{"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 8}, "resample": 2}'
+
+
+@pytest.mark.parametrize("how", [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}, {"processor": PROCESSOR}])
+def test_a_scan_is_resized_as_its_eight_bit_copy_is_but_keeps_its_depth(tmp_path, save_folder, pictures, how):
+    grey, image_format = pictures[:3, :11, :, 0], ImageFormat((3, 8, 8), border=(0.5,) * 3, **how)
     save_folder(tmp_path / "train", images=grey.astype(np.uint16) * 257)
     save_folder(tmp_path / "test", images=grey)
     data = evaluation_data(tmp_path, image_format=image_format)
