@@ -35,7 +35,7 @@ def sample_logits(network: nn.Module, card: Card, device: torch.device) -> Sampl
 
     def draw(device: torch.device, number: int) -> list[Output]:
         if device not in copies:
-            copies[device] = _copy_of(network).to(device, memory_format=torch.contiguous_format).eval()
+            copies[device] = _copy_of(network).to(device).to(memory_format=torch.contiguous_format).eval()
         return [_logits(copies[device], card, device, number)]
 
     copies: dict[torch.device, nn.Module] = {}

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.attacks.threat import Threat
 from bench.behaviour.sampling import CPU, Output, fixed_inputs, set_fixed_weights, take_sample
 from bench.models.normalization import NONE, Normalized
 from bench.plugins.calling import ATTACK, Bound, Context
 from bench.plugins.naming import Plugin
 from bench.records.behaviour import Probe, Sample
+from bench.threats import Threat
 
 _BATCH, _HIDDEN_UNITS = 8, 16
 _MOMENTS = 8  # A plug-in is called at this many points of the run, from its first update to its last.

@@ -153,6 +153,8 @@ def former_defaults(configs: Iterable[StoredRun], norm: str, preset: str | None)
     if any(str(settings["init"]).startswith("timm:") for settings in first):
         former["preset"] = "none"
     fine_tuned = [run.settings for run in runs if run.settings.get("init") and "init_head" not in run.settings]
+    if fine_tuned:
+        former["init_head"] = "plain"
     pretrained = [settings for settings in fine_tuned if settings["init"].lower().startswith(_HUBS)]
     return _used_by(pretrained, {"eps": make_threat(norm, values=math.prod(_PRETRAINED_SHAPE)).eps}) | former
 
@@ -179,10 +181,6 @@ def former_ways(run: StoredRun | None, data_sha256: str, pretrained: bool) -> Fo
         keeps_head=first and not pretrained,
         muon_takes_embeddings=True,
     )
-
-
-def keeps_former_reading(run: StoredRun) -> bool:
-    return run.version == _FIRST
 
 
 def has_former_data_hash(run: StoredRun, splits: Sequence[Any]) -> bool:

@@ -70,24 +70,6 @@ def _data_seen_by(source: ModelSource) -> list[dict[str, Any]]:
     return list(filter(None, [*earlier.earlier_data_seen, earlier.data_seen])) if earlier else []
 
 
-def run_config(run: Run, settings: TrainSettings, arch: str, about_data: dict[str, Any], device: str) -> RunConfig:
-    code = contents(settings)
-    if (plugin := plugin_in(arch)) and (digest := plugin_digest(plugin)):
-        code["arch"] = digest
-    invocation = invocation_of(TrainSettings, settings.flags(), run.folder)
-    places = {"data_source": dataset_name(settings.data) or settings.data, "data_dir": settings.data_dir}
-    places |= {"augment": about_data.get("augment")}
-    return RunConfig(
-        version=__version__,
-        settings=storable(settings, run),
-        command=invocation.line("bench", "train"),
-        invocation=invocation,
-        device=device,
-        code=code,
-        **about_data | with_paths(places, partial(portable, run=run.folder)),
-    )
-
-
 def claim(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> RunConfig:
     """Start the folder, or check that it holds this very run or a shorter one. Return the config that it holds."""
     if run.config_path.exists():

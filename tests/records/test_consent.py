@@ -7,6 +7,7 @@ import safetensors
 import safetensors.torch
 
 import bench
+from bench.records.run import Invocation
 
 QUICK = {"arch": "net.py:make", "data": "d.npz", "epochs": 1, "eps": 0}
 MARKING = "open('MARK', 'w').close()\n"
@@ -87,3 +88,15 @@ def test_an_own_run_finds_code_and_data_outside_its_project_from_anywhere(tmp_pa
     run = bench.train("run", **QUICK | {"data": data, "arch": f"{net}:make"}).folder.resolve()
     monkeypatch.chdir(tmp_path / "state")
     assert bench.evaluate_checkpoint(run).examples == 40
+
+
+def test_neither_a_config_file_nor_a_stored_command_consents_for_its_reader(tmp_path, monkeypatch):
+    Path("net.py").write_text(MARKING + Path("net.py").read_text())
+    bench.train("run", **QUICK)
+    as_another_user(monkeypatch, tmp_path)
+    Path("MARK").unlink()
+    Path("got.toml").write_text("init = 'run'\ndata = 'd.npz'\nepochs = 1\nTrust_Code = true")
+    with pytest.raises(bench.UsageError, match="--trust-code"):
+        bench.train("more", config="got.toml")
+    assert not Path("MARK").exists()
+    assert Invocation({"trust_code": True, "trust_pickle": True, "seed": "1"}, []).line("eval") == "eval --seed 1"

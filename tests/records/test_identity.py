@@ -19,7 +19,7 @@ def test_every_setting_counts_unless_it_says_otherwise(kind):
     usual = identity(defining(kind()), {})
     for field in fields(kind):
         changed = differences(usual, identity(defining(replace(kind(), **{field.name: "other"})), {}))
-        assert changed == [field.name] * (field.metadata["affects"] != "nothing")
+        assert changed == ([] if field.metadata["affects"] == "nothing" else [field.name])
 
 
 def stored():
@@ -39,7 +39,7 @@ def test_only_the_very_same_evaluation_takes_a_results_place():
     Path("mine.py").write_text("def attack(model, x, y, threat): return x + 0")
     assert evaluate() == 3
     Path("net.py").write_text(NET.format("Tanh"))
-    assert evaluate() == 4
+    assert evaluate(arch="net.py:make") == 4
 
 
 def test_other_initial_weights_under_one_name_are_another_run():
