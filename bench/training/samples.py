@@ -11,11 +11,10 @@ from bench.behaviour.networks import sample_architecture, with_fixed_weights
 from bench.behaviour.plugins import sample_plugin
 from bench.hardware.devices import choose_device
 from bench.models.normalization import NONE, Normalized
-from bench.plugins.calling import Bound
 from bench.plugins.naming import plugin_in
-from bench.records.behaviour import Probe, Sample
-from bench.threats import make_threat
-from bench.training.settings import PLUGINS, TrainSettings
+from bench.records.behaviour import Probe, Sample, setting_of
+from bench.training.plugins import load_plugins
+from bench.training.settings import TrainSettings
 
 
 def sample_behaviour(
@@ -24,15 +23,21 @@ def sample_behaviour(
     """Sample all of the user's code in a run. The keys are settings. A second augmentation is `augment 2`."""
     samples = {"arch": sample_architecture(arch, probe, device)} if arch and plugin_in(arch) else {}
     real_model = ("network", partial(_real_model, arch, probe)) if arch else None
-    threat = make_threat(settings.norm, settings.eps, settings.step, settings.steps)
-    for role, arguments in PLUGINS.items():
-        for number, plugin in enumerate(settings.plugins(role), 1):
-            bound = Bound(plugin, arguments)
-            if role == "optimizer":
-                rates = {key: getattr(settings, key) for key in ("lr", "weight_decay") if bound.takes(key)}
-                bound.plugin = plugin.given(rates | plugin.parameters)
-            samples[role if number == 1 else f"{role} {number}"] = sample_plugin(
-                role, bound, probe, threat, epochs=settings.epochs, device=device, real_model=real_model
+    plugins = load_plugins(settings)
+    by_setting = {
+        "method": plugins.loss,
+        "inner": plugins.inner,
+        "outer": plugins.outer,
+        "optimizer": plugins.optimizer,
+        "schedule": plugins.schedule,
+    }
+    for number, augmentation in enumerate(plugins.augment, 1):
+        by_setting["augment" if number == 1 else f"augment {number}"] = augmentation
+    threat = settings.threats()[0]
+    for name, plugin in by_setting.items():
+        if plugin:
+            samples[name] = sample_plugin(
+                setting_of(name), plugin, probe, threat, epochs=settings.epochs, device=device, real_model=real_model
             )
     return {name: sample for name, sample in samples.items() if sample}
 

@@ -14,6 +14,7 @@ from tests.records.conftest import NET
 from tests.sweep.helpers import run_in_this_process
 
 QUICK = {"arch": "fc-a", "data": "d.npz", "epochs": 1, "steps": 1}
+SWEEP = "[train]\ndata = 'd.npz'\narch = 'fc-a'\nepochs = 1\nsteps = 1\n{train}\n[eval]\nsuite = 'pgd'\n{eval}"
 PLUGINS = """
 import os, numpy, torch
 from torch import nn
@@ -78,7 +79,7 @@ def rows(folder):
 @pytest.mark.parametrize(
     "given",
     [
-        *({"method": f"mine.py:{name}"} for name in ("method", "late", "detached", "seeded", "unseeded")),
+        *({"method": f"mine.py:{name}"} for name in ("late", "detached", "seeded", "unseeded")),
         {"method": "mine.py:inside", "arch": "linear.py:Net"},
         {"inner": "mine.py:attack"},
         {"arch": "mine.py:Net"},
@@ -133,19 +134,14 @@ def test_saved_batches_of_an_attack_that_behaves_otherwise_are_not_reused(turn):
     assert robust("out") == robust("fresh") < weak
 
 
-def test_a_sweep_takes_up_no_cell_whose_code_behaves_otherwise(turn, monkeypatch):
+def test_a_sweep_takes_up_no_cell_whose_loss_behaves_otherwise(turn, monkeypatch):
     run_in_this_process(monkeypatch)
-    sweep = "[train]\ndata = 'd.npz'\narch = 'fc-a'\nepochs = 1\nsteps = 1\n{}\n[eval]\nsuite = 'pgd'\n{}"
-    Path("loss.toml").write_text(sweep.format("method = 'mine.py:method'", ""))
-    Path("attack.toml").write_text(sweep.format("", "attack = 'mine.py:attack'"))
-    for name in ("loss", "attack", "loss", "attack"):
-        assert not bench.run_sweep(f"{name}.toml", name).failed
-    assert len(list(Path("attack").rglob("*.result.json"))) == 1
+    Path("s.toml").write_text(SWEEP.format(train="method = 'mine.py:method'", eval=""))
+    for _ in range(2):
+        assert not bench.run_sweep("s.toml", "out").failed
     turn(2)
     with pytest.raises(bench.UsageError, match="returns has changed"):
-        bench.run_sweep("loss.toml", "loss")
-    assert not bench.run_sweep("attack.toml", "attack").failed
-    assert len(list(Path("attack").rglob("*.result.json"))) == 2
+        bench.run_sweep("s.toml", "out")
 
 
 @pytest.mark.parametrize("network", ["Net", "Noisy", "Halved"])

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits
 
 import bench
+from bench.plugins.naming import Plugin
 
 STORED = Path(__file__).parents[1] / "formats" / "0.1.0"
 OWN = {
@@ -70,3 +72,11 @@ def test_the_same_command_resumes_with_the_defaults_that_it_began_with(name, giv
     whole = [json.loads(line)["loss"] for line in Path("runs", name, "whole.jsonl").read_text().splitlines()]
     history = bench.train(f"runs/{name}", **given, epochs=2).history
     assert [entry["loss"] for entry in history] == pytest.approx(whole, rel=1e-3)
+
+
+def test_a_passed_function_that_an_older_release_hashed_gets_a_way_to_go_on():
+    def loss(model, x, x_adv, y):
+        return torch.nn.functional.cross_entropy(model(x_adv), y, reduction="none")
+
+    with pytest.raises(bench.UsageError, match=r"passed from Python.*--init \S*last\.safetensors"):
+        bench.train("runs/own", **OWN | {"method": Plugin("mine.py", "loss", {}, loss)}, epochs=3)
