@@ -6,7 +6,7 @@ from typing import Any
 from bench.leaderboards.checkpoints import Criterion, grouped, weakest_first
 from bench.leaderboards.comparisons import Comparison
 from bench.leaderboards.labels import recipe_title
-from bench.leaderboards.lost_seeds import LostSeed, when_they_diverged
+from bench.leaderboards.lost_seeds import LostSeed, how_they_ended
 from bench.leaderboards.rows import Row
 from bench.leaderboards.study import Attempt, Contestant, Study
 from bench.leaderboards.terms import confounders
@@ -69,8 +69,8 @@ def lost_recipe_warnings(lost: Sequence[LostSeed]) -> Iterator[str]:
     """Tell of recipes that have no row, because none of their seeds gave a result."""
     for runs in grouped(lost, lambda run: run.recipe).values():
         yield (
-            f"{recipe_title(runs[0].settings)}, as trained in {runs[0].name}, has no row and no verdict: it diverged "
-            f"({when_they_diverged(runs)}), and no other seed of it is reported."
+            f"{recipe_title(runs[0].settings)}, as trained in {runs[0].name}, has no row and no verdict. "
+            f"{how_they_ended(runs)}"
         )
 
 

@@ -19,7 +19,7 @@ from bench.leaderboards.checkpoints import (
     with_criterion,
 )
 from bench.leaderboards.comparisons import Comparison
-from bench.leaderboards.lost_seeds import LostSeed, read_lost_seeds, when_they_diverged
+from bench.leaderboards.lost_seeds import LostSeed, how_they_ended, read_lost_seeds
 from bench.leaderboards.rows import Row, labelled, make_rows, with_lost_seeds
 from bench.leaderboards.selection import distinct, with_studies
 from bench.leaderboards.study import Studies, Study, read_with_studies, study_folders
@@ -27,7 +27,6 @@ from bench.leaderboards.text import once_each
 from bench.records.paths import portable
 from bench.records.result import Result
 from bench.records.store import SUFFIX, upgraded
-from bench.threats import make_threat
 from bench.wording import counted, guess_or_choices, listing
 
 Source = Path | str | Result
@@ -105,7 +104,7 @@ def _read(given: Source | Sequence[Source]) -> _Side:
     # The study's whole folder is searched, so that naming only the survivors does not hide the seeds that diverged.
     lost = read_lost_seeds([*paths, *study_folders(paths)])
     if not results and lost:
-        raise UsageError(f"{name} has no result, because it diverged: {when_they_diverged(lost)}.")
+        raise UsageError(f"{name} has no result. {how_they_ended(lost)}")
     if not results:
         raise UsageError(f"No *{SUFFIX} files in {name}. Run `bench eval` on it first.")
     return _Side(name, results, studies, lost)
@@ -144,7 +143,7 @@ def _shared_samples(sides: Sequence[_Side]) -> list[Result]:
 
 def _about(result: Result) -> str:
     examples = f"{counted(result.examples, 'example')} of {result.data.name} (hash {result.data.sha256[:8]})"
-    return f"{examples} at {make_threat(result.threat.norm, result.threat.eps).label}"
+    return f"{examples} at {result.threat.label}"
 
 
 def _reaches(results: Sequence[Result], sample: Result) -> bool:

@@ -303,8 +303,8 @@ class Comparison:
             return
         for side in (self.row, self.control):
             if side.lost:
-                seeds = len(side.lost) + len(side.checkpoints)
-                yield f"{len(side.lost)} of the {seeds} seeds of {side.name} diverged, and the figures leave that out"
+                share = f"{len(side.lost)} of the {len(side.lost) + len(side.checkpoints)} seeds"
+                yield f"the figures leave out {share} of {side.name}, which diverged or failed"
         yield from remarks_on_terms(self.row, self.control)
 
     def to_dict(self) -> dict[str, Any]:

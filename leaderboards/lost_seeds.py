@@ -1,4 +1,4 @@
-"""Seeds that diverged. They leave no result, so a row's other seeds alone would flatter it."""
+"""Seeds that diverged, or on which the user's code failed. They leave no result, and a row's survivors flatter it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from bench.files import walk
 from bench.leaderboards.checkpoints import Checkpoint, Recipe, Settings, recipe_from, recipe_settings, settings_of
 from bench.records.divergence import DIVERGENCE_FILE, read_divergence
-from bench.records.paths import file_name, with_paths
+from bench.records.paths import file_name, with_paths, without_folders
 from bench.records.run import Run
 from bench.records.store import TRIALS
 from bench.wording import listing
@@ -18,7 +18,8 @@ from bench.wording import listing
 class LostSeed:
     name: str  # The name of its run.
     seed: Any
-    epoch: int  # The epoch in which it diverged.
+    epoch: int  # The epoch in which its training ended.
+    cause: str  # A whole sentence.
     settings: Settings
     code: dict[str, str]
 
@@ -44,9 +45,14 @@ def read_lost_seeds(paths: Iterable[Path]) -> list[LostSeed]:
         if divergence := read_divergence(folder):
             config = Run(folder).config()
             settings = recipe_settings(with_paths(config.settings, file_name), config.data_sha256)
-            lost.append(LostSeed(folder.name, config.settings.get("seed"), divergence.epoch, settings, config.code))
+            cause = without_folders(divergence.cause)
+            lost.append(
+                LostSeed(folder.name, config.settings.get("seed"), divergence.epoch, cause, settings, config.code)
+            )
     return lost
 
 
-def when_they_diverged(lost: Sequence[LostSeed]) -> str:
-    return listing([f"seed {run.seed} in epoch {run.epoch}" for run in lost])
+def how_they_ended(lost: Sequence[LostSeed]) -> str:
+    """Say in whole sentences when training ended on these seeds, and why on the first."""
+    when = listing([f"seed {run.seed} in epoch {run.epoch}" for run in lost])
+    return f"Training diverged or failed for {when}. {lost[0].cause}"

@@ -22,7 +22,7 @@ from bench.leaderboards.checkpoints import (
 )
 from bench.leaderboards.differences import Sample
 from bench.leaderboards.labels import describe, recipe_title
-from bench.leaderboards.lost_seeds import LostSeed, when_they_diverged
+from bench.leaderboards.lost_seeds import LostSeed, how_they_ended
 from bench.leaderboards.study import Study
 from bench.leaderboards.text import digest, setting, slug
 from bench.methods import method_named, outer_named
@@ -135,8 +135,8 @@ class Row:
         flags = list(dict.fromkeys(flag for checkpoint in self.checkpoints for flag in checkpoint.flags))
         if self.lost:
             message = (
-                f"{len(self.lost)} of its {len(self.lost) + len(self.checkpoints)} seeds diverged "
-                f"({when_they_diverged(self.lost)}), so its figures describe only the survivors."
+                f"It lost {len(self.lost)} of its {len(self.lost) + len(self.checkpoints)} seeds, so its figures "
+                f"describe only the survivors. {how_they_ended(self.lost)}"
             )
             flags.append(Flag(DIVERGED_FLAG, message))
         return flags

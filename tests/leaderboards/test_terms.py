@@ -126,7 +126,7 @@ def test_a_side_that_lost_seeds_can_only_lose(tmp_path, survivors, verdict, reve
     diverge(tmp_path / "mart-3", method="mart", seed=3)
     sides = tmp_path / "at-*", tmp_path / "mart-*"
     assert (only(*sides).verdict, only(*sides[::-1]).verdict) == (verdict, reversed_verdict)
-    assert "1 of the 4 seeds of MART + MSGD diverged" in only(*sides).finding
+    assert "1 of the 4 seeds of MART + MSGD, which diverged" in only(*sides).finding
     assert only(*sides, weights=True).decided
     last = board_of(tmp_path, results).rows[-1]
     assert (last.method, last.rank) == ("MART", None) and "seed 3 in epoch 2" in last.flags[0].message
@@ -144,7 +144,7 @@ def test_a_recipe_whose_every_seed_diverged_is_told_of(tmp_path):
     for seed in range(2):
         diverge(tmp_path / f"mart-{seed}", method="mart", seed=seed)
     (warning,) = board_of(tmp_path, recipe("at", *LOW)).warnings
-    assert warning.startswith("MART + MSGD") and "diverged (seed 0 in epoch 2, seed 1 in epoch 2)" in warning
+    assert warning.startswith("MART + MSGD") and "seed 0 in epoch 2, seed 1 in epoch 2. The loss" in warning
     with pytest.raises(bench.UsageError, match="diverged"):
         bench.compare(tmp_path / "at-*", tmp_path / "mart-*")
 
