@@ -194,7 +194,7 @@ class Feed:
             pin_memory=on_a_gpu,  # From pinned memory, the copy to the GPU makes nobody wait.
             generator=torch.Generator(),  # Without one, it would draw from the generator that dropout uses.
         )
-        for size, share in zip(self.sizes, loader, strict=True):
+        for size, share in zip(self.sizes, _received(loader), strict=True):
             if isinstance(share, UsageError):
                 raise share
             x = torch.zeros(size, *self.train.shape, device=self.device)
@@ -263,11 +263,23 @@ class _Shares(Dataset[Tensor | UsageError]):
         return self._transform(image, derived_seed(self._seed, place))
 
 
+class _LoaderDied(RuntimeError):
+    """A loading process ended in the middle of handing over a batch."""
+
+
+def _received(loader: DataLoader[Tensor | UsageError]) -> Iterator[Tensor | UsageError]:
+    try:
+        yield from loader
+    except (ConnectionError, EOFError) as error:
+        raise _LoaderDied from error
+
+
 def loader_died(error: BaseException | None) -> bool:
-    """torch raises this from a signal handler, so it may surface anywhere, even as the cause of a plug-in's error."""
+    """torch reports the death from a signal handler, so it may surface anywhere, even inside a user's plug-in."""
     if error is None:
         return False
-    return str(error).startswith("DataLoader worker (pid") or loader_died(error.__cause__)
+    reported_by_torch = str(error).startswith("DataLoader worker (pid")
+    return reported_by_torch or isinstance(error, _LoaderDied) or loader_died(error.__cause__)
 
 
 def batch_sizes(examples: int, size: int, fewest: int) -> list[int]:

@@ -232,13 +232,13 @@ def test_running_out_of_device_memory_is_one_message_and_the_run_goes_on_later(t
 def test_a_dead_loader_is_one_message_and_no_divergence(tmp_path, inside_a_plugin):
     others = set(multiprocessing.active_children())
 
-    def kill_the_loaders(x, y):
-        for loader in set(multiprocessing.active_children()) - others:
+    def kill_a_loader(x, y):
+        for loader in list(set(multiprocessing.active_children()) - others)[:1]:
             loader.kill()
-        time.sleep(30 if inside_a_plugin else 0)  # torch's signal handler cuts this short.
+            time.sleep(10 if inside_a_plugin else 0)  # torch's signal handler cuts this short.
         return x, y
 
-    given = QUICK | {"arch": "fc-a", "batch_size": 4, "augment": ["resized-crop", kill_the_loaders]}
+    given = QUICK | {"arch": "fc-a", "batch_size": 4, "augment": ["resized-crop", kill_a_loader]}
     with pytest.raises(RunError, match=r"^A process that loads the images died[^\n]*$"):
         train(tmp_path, **given)
     assert not read_divergence(tmp_path)
@@ -299,6 +299,6 @@ def test_a_run_of_the_first_release_goes_on_with_its_defaults_and_its_examples(t
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "old", **then)
     old = Run(tmp_path / "old")
-    old.write_config(replace(old.config(), version="0.1.0"))
+    old.write_config(replace(old.config(), version="0.1.0", behaviour=None))
     train(old.folder, **typed)
     torch.testing.assert_close(weights(old.folder), weights(tmp_path / "whole"), rtol=0, atol=0)
