@@ -147,7 +147,8 @@ OUTER_OPTIMIZERS = {
 def all_parameters() -> dict[str, Parameter]:
     """Return every declared parameter by name. Where methods differ in its default, the first method's stands."""
     found: dict[str, Parameter] = {}
-    for owner in (*OUTER_OPTIMIZERS.values(), *METHODS.values()):
+    owners: list[OuterOptimizer | Method] = [*OUTER_OPTIMIZERS.values(), *METHODS.values()]
+    for owner in owners:
         for parameter in owner.parameters:
             found.setdefault(parameter.name, parameter)
     return found

@@ -83,7 +83,9 @@ def _users_optimizer(plugin: Bound, model: nn.Module, lr: float) -> torch.optim.
 def _matrices(model: nn.Module) -> set[Tensor]:
     """Find the weights with several rows and columns, apart from the tables of embedding layers."""
     tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    return {weight for weight in model.parameters() if weight.ndim > 1 and 1 < len(weight) < weight.numel()} - tables
+    # A class token or a position embedding has several axes too, but only one row.
+    matrices: set[Tensor] = {p for p in model.parameters() if p.ndim > 1 and 1 < len(p) < p.numel()}
+    return matrices - tables
 
 
 def _input_embeddings(model: nn.Module, x: Tensor) -> set[Tensor]:
