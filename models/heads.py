@@ -119,7 +119,7 @@ def _tensors(nested: Any) -> list[Tensor]:
 
 def _address(tensor: Tensor) -> int:
     """A tensor and its views share an address, so that writing to a view counts for the whole."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 def _has_rows(tensor: Tensor, rows: int) -> bool:
