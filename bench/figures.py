@@ -1,34 +1,40 @@
-"""What every picture shares. Matplotlib is driven without pyplot, so no window opens and no state is global."""
+"""Draws pictures and plots. Matplotlib is driven without pyplot, so no window opens and no state is global."""
 
 from __future__ import annotations
 
 import math
 import textwrap
 import warnings
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
 
 from bench.files import replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bench.leaderboards.render.plots import Plot, Series
+    from bench.leaderboards.render.chart import Axis, Panel, Plot, Series, Style
 
 CLEAN, ROBUST, OTHER = "#0072b2", "#d55e00", "#555555"
-# Marks and dashes tell a leaderboard's rows apart in black and white too.
-_MARKS, _DASHES = "osD^v<>PX", ["-", "--", ":", "-."]
-_MOST_ROWS, _SHEET_COLUMNS = 20, 8
-_PAPER_WIDTH = 5.5  # inches of text on a page, at which the type is 9 points
-_TYPE: dict[Any, Any] = {"pdf.fonttype": 42, "font.size": 9, "text.parse_math": False}  # journals refuse Type 3 fonts
+_MOST_ROWS = 20
+_SHEET_COLUMNS = 8
+# A leaderboard's plots fill a page's text width in 9-point type. Lengths are in inches or in characters.
+_PAPER_WIDTH = 5.5
+_LINE_HEIGHT = 0.17
+_LINE_LENGTH = 76
+_LONGEST_NAME_IN_TWO_COLUMNS = 30
+# Journals refuse Type 3 fonts, and a dollar sign in a name starts no formula.
+_TYPE: dict[Any, Any] = {"pdf.fonttype": 42, "font.size": 9, "text.parse_math": False}
 
 
 def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
+    """Return a figure and its grid of axes, each of this width and height in inches."""
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False)
     for panel in axes.flat:
@@ -38,7 +44,7 @@ def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure
 
 
 def image_sheet(path: Path, title: str, rows: dict[str, tuple[Tensor, list[str]]], *, pdf: bool = False) -> None:
-    """One row of captioned images, in [0, 1], under each label. Further images go on in a block of rows below."""
+    """Save a row of captioned images, with values in [0, 1], for each label. Long rows go on in a block below."""
     count = max(len(images) for images, _ in rows.values())
     starts = range(0, max(count, 1), _SHEET_COLUMNS)
     figure, axes = panels(len(rows) * len(starts), min(max(count, 4), _SHEET_COLUMNS), 1.3, 1.9)
@@ -57,12 +63,12 @@ def image_sheet(path: Path, title: str, rows: dict[str, tuple[Tensor, list[str]]
 
 
 def stretched(change: Tensor) -> Tensor:
-    """A change to each image, around mid-grey and magnified to fill the range."""
+    """Turn the change to each image into a picture: mid-grey is no change, and the largest is black or white."""
     return 0.5 + change / (2 * change.abs().amax((1, 2, 3), keepdim=True)).clamp_min(1e-12)
 
 
 def save_figure(path: Path, figure: Figure, title: str, *, pdf: bool = True) -> None:
-    """As a PNG, and for a paper as a PDF beside it."""
+    """Save a figure as a PNG and, unless `pdf` is false, as a PDF beside it."""
     figure.suptitle(title, parse_math=False)
     # Titles and labels may hold users' text, in which dollar signs start no formula. Log axes' ticks are formulas.
     for panel in figure.axes:
@@ -78,63 +84,94 @@ def save_figure(path: Path, figure: Figure, title: str, *, pdf: bool = True) -> 
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
     if pdf:
-        figure.set_layout_engine("none")  # it is laid out already
+        figure.set_layout_engine("none")  # It is laid out already.
         _save_pdf(path.with_suffix(".pdf"), figure)
 
 
-def save_plot(path: Path, plot: Plot, keywords: str) -> None:
-    """One of a leaderboard's plots, as a PDF."""
-    series = plot.series[:_MOST_ROWS]
+def save_plot(path: Path, plot: Plot, keywords: str = "") -> None:
+    """Draw one of a leaderboard's plots as a PDF, with `keywords` in its metadata."""
+    names = list(dict.fromkeys(series.name for panel in plot.panels for series in panel.series))
+    shown = names[:_MOST_ROWS]
+    drawn = [replace(panel, series=[one for one in panel.series if one.name in shown]) for panel in plot.panels]
+    title = plot.title if shown == names else f"{plot.title} (the first {len(shown)} rows)"
+    heading = [*textwrap.wrap(title, _LINE_LENGTH), *textwrap.wrap(plot.caption, _LINE_LENGTH)]
     with rc_context(_TYPE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|constrained_layout")  # a name in another script, or a very long one
-        figure = (_intervals if plot.kind == "intervals" else _curves)(plot, series)
-        title = plot.title + f" (the first {len(series)} rows)" * (len(series) < len(plot.series))
-        figure.suptitle("\n".join([*textwrap.wrap(title, 76), *textwrap.wrap(plot.caption, 76)]), size=9)
+        # These warn of a name in another script, and of a very long one.
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")
+        figure = _panels_figure(drawn) if drawn[0].y else _intervals_figure(drawn[0])
+        if heading:
+            figure.suptitle("\n".join(heading), size=9)
+            figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * len(heading))
         _save_pdf(path, figure, keywords)
 
 
-def _intervals(plot: Plot, series: list[Series]) -> Figure:
-    figure, ((panel,),) = panels(1, 1, _PAPER_WIDTH, 1.4 + 0.3 * len(series))
-    for index, one in enumerate(series):
-        panel.plot(one.points[0], [index] * 3, markevery=[0], **_look(one))
-    panel.axvspan(-plot.gap, plot.gap, color=OTHER, alpha=0.1, linewidth=0)
-    panel.axvline(0, color=OTHER, linestyle=":")
-    panel.set_yticks(range(len(series)), [textwrap.fill(one.name, 28, max_lines=2) for one in series])
-    verdicts = panel.secondary_yaxis("right")
-    verdicts.set_yticks(range(len(series)), [textwrap.fill(one.verdict, 19) for one in series], size=8, color=OTHER)
-    verdicts.tick_params(length=0)
-    verdicts.spines["right"].set_visible(False)
-    panel.set(xlabel=plot.x, ylim=(len(series) - 0.5, -0.5))
+def _intervals_figure(panel: Panel) -> Figure:
+    count = len(panel.series)
+    figure, ((axes,),) = panels(1, 1, _PAPER_WIDTH, 0.6 + 2 * _LINE_HEIGHT * count)
+    for place, series in enumerate(panel.series):
+        _draw_series(axes, series, shift=place)
+    axes.axvspan(-panel.gap, panel.gap, color=OTHER, alpha=0.1, linewidth=0)
+    axes.axvline(0, color=OTHER, linestyle=":")
+    _set_axis(axes, "x", panel.x)
+    axes.set_ylim(count - 0.5, -0.5)
+    axes.set_yticks(range(count), [textwrap.fill(series.name, 24, max_lines=2) for series in panel.series])
+    labels = axes.secondary_yaxis("right")
+    labels.set_yticks(range(count), [textwrap.fill(series.label, 28) for series in panel.series], size=8, color=OTHER)
+    labels.tick_params(length=0)
+    labels.spines["right"].set_visible(False)
     return figure
 
 
-def _curves(plot: Plot, series: list[Series]) -> Figure:
-    titles = list(dict.fromkeys(one.panel for one in series))
-    across, columns = min(len(titles), 3), 2 if max(len(one.name) for one in series) <= 32 else 1
-    down = math.ceil(len(titles) / across)
-    height = (3.4 if down == 1 else 0.8 + 1.5 * down) + 0.19 * len(series) / columns
-    figure, axes = panels(down, across, _PAPER_WIDTH / across, height / down)
-    first, lines = axes[0, 0], []
-    for one in series:
-        dashes = _DASHES[one.style[1] % len(_DASHES)] if plot.kind == "lines" else "none"
-        look = {"linestyle": dashes, "markevery": max(len(one.points) // 6, 1), "markersize": 4.5, **_look(one)}
-        lines += axes.flat[titles.index(one.panel)].plot(*zip(*one.points, strict=True), **look)
-    for panel, title in zip(axes.flat, titles, strict=False):
-        panel.sharey(first)
-        panel.set(xlabel=plot.x)
-        panel.set_title(title, size=9)
-        if all(float(x).is_integer() for one in series for x, _ in one.points):
-            panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    for panel in axes.flat[len(titles) :]:
-        panel.set_visible(False)
-    first.autoscale()
-    (figure.supylabel if down > 1 else first.set_ylabel)(plot.y, size=9)
-    figure.legend(lines, [one.name for one in series], loc="outside lower center", ncols=columns, frameon=False)
+def _panels_figure(drawn: list[Panel]) -> Figure:
+    styles = {series.name: series.style for panel in drawn for series in panel.series}
+    legend_columns = 2 if max(map(len, styles)) <= _LONGEST_NAME_IN_TWO_COLUMNS else 1
+    across = min(len(drawn), 2)
+    down = math.ceil(len(drawn) / across)
+    height = (3 if len(drawn) == 1 else 1.8 * down) + _LINE_HEIGHT * math.ceil(len(styles) / legend_columns)
+    figure, grid = panels(down, across, _PAPER_WIDTH / across, height / down)
+    for axes, panel in zip(grid.flat, drawn, strict=False):
+        assert panel.y
+        for series in panel.series:
+            _draw_series(axes, series)
+        _set_axis(axes, "x", panel.x)
+        _set_axis(axes, "y", panel.y if len(drawn) == 1 else replace(panel.y, label=""))
+        axes.set_title(panel.title, size=9)
+    for axes in grid.flat[len(drawn) :]:
+        axes.set_visible(False)
+    if len(drawn) > 1 and drawn[0].y:
+        figure.supylabel(drawn[0].y.label, size=9)
+    samples = [Line2D([], [], **(_look("mark", style) | _look("line", style))) for style in styles.values()]
+    figure.legend(
+        samples, list(styles), loc="outside lower center", ncols=legend_columns, frameon=False, handlelength=3
+    )
     return figure
 
 
-def _look(one: Series) -> dict[str, Any]:
-    return {"color": one.style[0], "marker": _MARKS[one.style[1] % len(_MARKS)]}
+def _draw_series(axes: Any, series: Series, shift: float = 0) -> None:
+    for shape in series.shapes:
+        xs, ys = [x for x, _ in shape.points], [y + shift for _, y in shape.points]
+        draw = axes.fill if shape.kind == "band" else axes.plot
+        draw(xs, ys, clip_on=False, **_look(shape.kind, series.style))
+
+
+def _look(kind: str, style: Style) -> dict[str, Any]:
+    """Return Matplotlib's keywords for a kind of shape."""
+    polygon = {"linestyle": "none", "marker": (style.corners, 0, style.angle), "markeredgewidth": 0}
+    looks: dict[str, dict[str, Any]] = {
+        "line": {"linestyle": (0, style.dashes) if style.dashes else "-", "linewidth": 1.2},
+        "bar": {"linewidth": 1.2},
+        "band": {"linewidth": 0, "alpha": 0.14},
+        "mark": polygon | {"markersize": 7},
+        "dot": polygon | {"markersize": 4, "alpha": 0.55},
+        "cross": {"linestyle": "none", "marker": "x"},
+    }
+    return {"color": style.colour} | looks[kind]
+
+
+def _set_axis(axes: Any, name: str, axis: Axis) -> None:
+    values, texts = [value for value, _ in axis.ticks], [text for _, text in axis.ticks]
+    axes.set(**{f"{name}ticks": values, f"{name}ticklabels": texts, f"{name}label": axis.label})
+    axes.set(**{f"{name}lim": (axis.low, axis.high)})
 
 
 def _save_pdf(path: Path, figure: Figure, keywords: str = "") -> None:

@@ -11,8 +11,9 @@ from bench.cli.leaderboard import show_table
 from bench.evaluation.figures import FIGURES
 from bench.evaluation.figures.figure import FigureTable
 from bench.leaderboards.checkpoints import grouped
-from bench.leaderboards.render.profile import corruption_tables, threat_tables
+from bench.leaderboards.render.profile import corruption_tables
 from bench.leaderboards.render.ranking import ranking_table
+from bench.leaderboards.render.threats import threat_tables
 from bench.leaderboards.text import plain
 from bench.records.result import FEWEST_FOR_WORST_CLASS, Result
 from bench.suites import ATTACKS, attack_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from bench.leaderboards.generating import Report
     from bench.leaderboards.render.table import Column, Table
 
-WIDE = 110  # terminal columns from which every table column is shown
-ROWS = 60  # the files have the rest
-NAME = 15  # the least width that a name is folded to
+WIDE_TERMINAL = 110  # A narrower terminal leaves out the minor columns.
+MOST_COLUMNS_UNSTACKED = 6  # With more, a narrow terminal puts each deviation below its figure.
+FOLDED_WIDTH = 15  # A name is never folded to fewer characters than this.
+MOST_LINES = 60  # The files have the rest of a table.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -57,86 +58,92 @@ def run(args: Namespace) -> int:
 
 
 def show(report: Report, console: Console) -> None:
+    """Print the tables that hold news, and then each board's answer, where a terminal's reader looks first."""
     from rich.text import Text
 
-    from bench.leaderboards.render.profile import threat_tables
-    from bench.leaderboards.render.published import published_tables
-    from bench.leaderboards.render.ranking import board_tables
-    from bench.leaderboards.render.verdicts import answer
+    from bench.leaderboards.render.answer import answer
+    from bench.leaderboards.render.contents import board_tables
+    from bench.leaderboards.render.threats import threat_tables
+    from bench.leaderboards.render.training import what_was_trained
     from bench.leaderboards.text import plain
 
     for board in report.boards:
-        ranking, *others = board_tables(board)
-        show_table(ranking.top(ROWS), console, board.warnings)
-        for table in [*(table.top(ROWS) for table in others), *(table.top(8) for table in published_tables(board))]:
-            show_table(table, console)
+        for table in board_tables(board):
+            if table.in_terminal:
+                show_table(table.top(MOST_LINES), console)
     for table in threat_tables(report.boards):
-        show_table(table.top(ROWS), console)
-    for board in report.boards:  # last, where a terminal's reader looks first
+        show_table(table.top(MOST_LINES), console)
+    for board in report.boards:
         found = answer(board)
-        lines = (Text(plain(line)) for line in [found.summary, *found.findings])
-        console.print("", Text(plain(f"{board.title}. {found.question}"), style="bold"), *lines, sep="\n")
+        console.print()
+        console.print(Text(plain(f"{board.title}. {found.question}"), style="bold"))
+        for line in filter(None, [what_was_trained(board), found.summary, *found.findings]):
+            console.print(Text(plain(line)))
+        for warning in board.warnings:
+            console.print(Text(plain(warning), style="yellow"))
     if report.out and report.written:
+        page = report.out / "index.html"
         console.out(
-            f"\nWrote {report.out / 'index.html'}, with Markdown, LaTeX, CSV, JSON and PDF plots.", highlight=False
+            f"\nWrote {page}, which has all tables, with Markdown, LaTeX, CSV, JSON and plots.", highlight=False
         )
 
 
-def show_table(table: Table, console: Console, warnings: Sequence[str] = ()) -> None:
+def show_table(table: Table, console: Console) -> None:
     from rich.text import Text
 
     from bench.leaderboards.text import plain
 
     console.print()
     console.print(Text(plain(table.title), style="bold underline"), Text(plain(table.caption)), sep="\n")
-    for warning in warnings:
-        console.print(Text(plain(warning), style="yellow"))
     for grid in _grids(table, console.width):
         console.print(grid)
-    for notes, style in ((table.alerts, "red"), (table.notes, "dim")):
-        for note in notes:
-            console.print(Text(plain(note), style=style))
+    for alert in table.alerts:
+        console.print(Text(plain(alert), style="red"))
+    for note in table.notes:
+        console.print(Text(plain(note), style="dim"))
 
 
 def _grids(table: Table, width: int) -> Iterator[rich.table.Table]:
-    """Names fold but figures never do: those that do not fit go on in a second grid, beside the same names."""
+    """Names fold but figures never do: columns that do not fit go on in a further grid, beside the same names."""
     import rich.table
     from rich import box
 
-    narrow = width < WIDE
+    narrow = width < WIDE_TERMINAL
     gap = 1 if narrow else 3
     columns = [column for column in table.columns if not (narrow and column.minor)]
-    stacked = narrow and len(columns) > 6
+    stacked = narrow and len(columns) > MOST_COLUMNS_UNSTACKED
     texts = [_texts(column, stacked) for column in columns]
     widths = [max(line.cell_len for text in column for line in text.split()) for column in texts]
-    folds = [not column.numeric and size > NAME for column, size in zip(columns, widths, strict=True)]
-    needs = [gap + (NAME if fold else size) for fold, size in zip(folds, widths, strict=True)]
+    folds = [not column.numeric and size > FOLDED_WIDTH for column, size in zip(columns, widths, strict=True)]
+    needs = [gap + (FOLDED_WIDTH if fold else size) for fold, size in zip(folds, widths, strict=True)]
 
-    first_figure = next((index for index, column in enumerate(columns) if index and column.numeric), 1)
-    parts = [list(range(first_figure + 1))]
-    for index in range(first_figure + 1, len(columns)):
-        if sum(needs[shown] for shown in [*parts[-1], index]) - gap > width:
-            parts.append(list(range(first_figure)))
+    # The columns up to the names are repeated in every grid.
+    repeated = next(index for index, column in enumerate(columns) if column.names) + 1
+    parts = [list(range(repeated))]
+    for index in range(repeated, len(columns)):
+        overflows = sum(needs[shown] for shown in [*parts[-1], index]) - gap > width
+        if overflows and len(parts[-1]) > repeated:
+            parts.append(list(range(repeated)))
         parts[-1].append(index)
     for part in parts:
         grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap // 2))
         for index in part:
             side: JustifyMethod = "right" if columns[index].numeric else "left"
             grid.add_column(texts[index][0], justify=side, overflow="fold", no_wrap=not folds[index])
-        for row in zip(*(texts[index][1:] for index in part), strict=True):
-            grid.add_row(*row)
+        for line in zip(*(texts[index][1:] for index in part), strict=True):
+            grid.add_row(*line)
         yield grid
 
 
 def _texts(column: Column, stacked: bool) -> list[Text]:
-    """The heading, then the cells. Stacked, each takes more lines and less width."""
+    """Return the heading and then the cells. If they are stacked, each takes more lines and less width."""
     from rich.text import Text
 
     from bench.leaderboards.text import plain
 
     space = "\n" if stacked else " "
     texts = [Text(plain(column.heading).replace(" ", space))]
-    for field in column.fields:
-        aside = space + plain(field.aside) if field.aside else ""
-        texts.append(Text.assemble((plain(field.text), "bold" if field.best else ""), (aside, "dim")))
+    for cell in column.cells:
+        aside = space + plain(cell.aside) if cell.aside else ""
+        texts.append(Text.assemble((plain(cell.text), "bold" if cell.best else ""), (aside, "dim")))
     return texts

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from bench.leaderboards.boards import Board
 from bench.leaderboards.checkpoints import Checkpoint
 from bench.leaderboards.render.known_data import known_data
-from bench.leaderboards.text import slug
+from bench.leaderboards.text import once_each, slug
 from bench.plugins.naming import plugin_in
 from bench.records.run import Invocation
 
@@ -50,7 +50,7 @@ def commands_of(board: Board, checkpoint: Checkpoint) -> Commands:
         public = _with_public_data(result.invocation, board)
         evaluations.append(public.line("bench", "eval", source))
         files += public.files
-    return Commands(train, list(dict.fromkeys(evaluations)), list(dict.fromkeys(files)), notes)
+    return Commands(train, once_each(evaluations), once_each(files), notes)
 
 
 def _with_public_data(typed: Invocation, board: Board) -> Invocation:

@@ -1,190 +1,233 @@
-"""A board's plots as data. The page draws them, and so does `bench.figures` for the PDF files."""
+"""A board's plots of differences and accuracies, described as data."""
 
 import math
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import CLEAN, PGD, Checkpoint, weakest_first
+from bench.leaderboards.checkpoints import CLEAN, PGD, Checkpoint, grouped, weakest_first
 from bench.leaderboards.comparisons import FLAGGED, Comparison
-from bench.leaderboards.render.verdicts import pair_names, same_pairs
+from bench.leaderboards.render.chart import Panel, Plot, Point, Series, Shape, linear_axis, xs, ys
+from bench.leaderboards.render.pairs import pair_names, pairs_title, same_pairs
+from bench.leaderboards.render.styles import GREY, Styles
+from bench.leaderboards.render.training import trained_as_tested
+from bench.leaderboards.render.tuning import tuning_plot
 from bench.leaderboards.rows import Row
+from bench.leaderboards.text import signed
+from bench.records.intervals import score
 from bench.suites import attack_of
 from bench.wording import counted
 
-Points = list[tuple[float, ...]]
-Style = tuple[str, int]  # a colour, and the number of a mark with its dashes
-_GRID_STEPS = 40
-COLOURS = ["#2f74d0", "#e07b12", "#1a9c6b", "#c9479a", "#8461d6", "#b39500", "#12a3b8", "#d6453d", "#8a6a4f", "#6b9e1f"]
+Curve = Sequence[Sequence[float]]  # It lists (x, y) pairs.
+_RADII = 40  # The steps of a curve against ε that is made from each example's smallest radius.
+_LEAST_SPAN = 5  # An axis of accuracy spans this many points or more, so that a tiny gap looks tiny.
+_OVER_SEEDS = "A line is the mean over seeds, and its band runs from the lowest seed to the highest."
 
 
-@dataclass(frozen=True)
-class Series:
-    row: str  # its id
-    name: str
-    style: Style
-    points: Points  # (x, y), or for an interval (mean, low, high)
-    verdict: str = ""  # of an interval
-    panel: str = ""  # the title of the part of the plot that it lies in
-
-
-@dataclass(frozen=True)
-class Plot:
-    file: str
-    kind: str  # intervals, points or lines
-    title: str
-    x: str
-    y: str
-    caption: str
-    series: list[Series]
-    gap: float = 0  # within which intervals are equivalent
-
-
-def row_styles(boards: Sequence[Board]) -> dict[Row, Style]:
-    """A recipe looks the same on every board, whatever its rank. Optimisers share their method's colour."""
-    families = {}
-    for board in boards:
-        seen: Counter[tuple[str, str]] = Counter()
-        for row in sorted(board.rows, key=lambda row: row.label):
-            families[row] = (not row.runs, row.method, seen[row.method, row.outer])
-            seen[row.method, row.outer] += 1
-    places = {family: place for place, family in enumerate(sorted(set(families.values())))}
-    outers = sorted({row.outer for row in families if row.outer} | {"MSGD"}, key=lambda outer: (outer != "MSGD", outer))
-
-    def style(row: Row) -> Style:
-        turn, colour = divmod(places[families[row]], len(COLOURS))
-        return COLOURS[colour], turn * len(outers) + outers.index(row.outer or "MSGD")
-
-    return {row: style(row) for row in families}
-
-
-def board_plots(board: Board, styles: dict[Row, Style]) -> list[Plot]:
-    """The first shows what was asked, if the board has a comparison."""
-    sound, key = [row for row in board.rows if not row.flags], board.ranked_by or CLEAN
-    on_curve = _strongest(own.curve_attack or PGD for c in board.checkpoints for own in c.results if own.curve)
-    on_epochs = _strongest(k for c in board.checkpoints for own in c.results for e in own.by_epoch or [] for k in e)
-    grid = _grid(board)
-    methods = {side: pair.control.method for pair in board.optimisers for side in (pair.row, pair.control)}
-    panels = methods if len(set(methods.values())) > 1 else {}
-
-    def plot(name: str, kind: str, words: tuple[str, str, str, str], points: dict[Row, Points]) -> Plot:
-        parts = {row: panels.get(row, "Other rows") if panels and name == "training" else "" for row in points}
-        series = [Series(row.id, row.name, styles[row], own, panel=parts[row]) for row, own in points.items() if own]
-        return Plot(f"plots/{board.id}-{name}.pdf", kind, *words, sorted(series, key=lambda one: one.panel))
-
-    planned = [] if same_pairs(board.planned, board.comparisons) else board.planned
+def saved_plots(board: Board, styles: Styles) -> list[Plot]:
+    """Return every plot that is also written as a PDF."""
     plots = [
-        differences_plot(board, planned, styles, "planned"),
-        differences_plot(board, board.comparisons, styles),
-        plot(
-            "tradeoff",
-            "points",
-            ("Clean against robust accuracy", "Clean accuracy (%)", "Robust accuracy (%)", _caption(board)),
-            {row: _point(row.scores[CLEAN].mean, row.scores[key].mean) for row in sound if key != CLEAN and sound[1:]},
-        ),
-        plot(
-            "training",
-            "lines",
-            (
-                "Robust accuracy over the epochs",
-                "Epoch",
-                "Robust validation accuracy (%)",
-                f"{board.title}: the mean over seeds.",
-            ),
-            {row: history_curve(row, "val_robust", 1) for row in board.rows if _validated_as_tested(row, board)},
-        ),
-        plot(
-            "radius",
-            "lines",
-            ("Accuracy against ε", "ε", "Accuracy (%)", _caption(board, on_curve)),
-            {row: _curve([_radii(own, on_curve, grid) for own in row.checkpoints]) for row in sound},
-        ),
-        plot(
-            "epochs",
-            "lines",
-            ("Kept epochs", "Epoch", "Robust test accuracy (%)", _caption(board, on_epochs)),
-            {row: _curve([_epochs(own, on_epochs) for own in row.checkpoints]) for row in sound},
-        ),
+        planned_plot(board, styles),
+        baseline_plot(board, board.baseline, styles),
+        *accuracy_plots(board, styles),
+        tuning_plot(board, styles),
     ]
-    return [plot for plot in plots if plot.series]
+    return [plot for plot in plots if plot]
 
 
-def differences_plot(
-    board: Board, pairs: Sequence[Comparison], styles: dict[Row, Style], name: str = "differences"
-) -> Plot:
-    sound = [pair for pair in pairs if pair.obstacle != FLAGGED]
-    series = [
-        Series(pair.row.id, shown, styles[pair.row], _point(pair.difference, pair.low, pair.high), _marked(pair))
-        for pair, shown in zip(sound, pair_names(sound), strict=True)
-    ]
-    title = f"Against {sound[0].baseline}" if len({pair.control for pair in sound}) == 1 else "Planned comparisons"
-    gap = min((pair.study.gap for pair in sound), default=0)
-    lone = " With one seed, an interval leaves out seed noise." * any(len(row.runs) == 1 for row in board.rows)
-    caption = f"{_caption(board)} Bars are 95% intervals; the band is the gap of ±{gap:g}.{lone}"
-    return Plot(f"plots/{board.id}-{name}.pdf", "intervals", title, "Difference (points)", "", caption, series, gap)
+def planned_plot(board: Board, styles: Styles) -> Plot | None:
+    """Draw the planned pairs, unless they are just every row against the baseline."""
+    if same_pairs(board.planned, board.comparisons):
+        return None
+    return _differences_plot(board, board.planned, styles, _file(board, "planned"))
 
 
-def _marked(pair: Comparison) -> str:
-    return pair.verdict + " (exploratory)" * (pair.exploratory and pair.decided)
+def baseline_plot(board: Board, baseline: Row, styles: Styles) -> Plot | None:
+    file = _file(board, "differences") if baseline is board.baseline else ""
+    return _differences_plot(board, board.against(baseline), styles, file)
 
 
-def _caption(board: Board, attack: str = "") -> str:
-    name = attack_of(attack).name if attack else board.criterion.name if board.criterion else ""
-    return f"{board.title}: by {name} on {counted(board.examples, 'test example')}."
+def accuracy_plots(board: Board, styles: Styles) -> list[Plot]:
+    plots = [make(board, styles) for make in (_tradeoff_plot, _training_plot, _radius_plot, _kept_epochs_plot)]
+    return [plot for plot in plots if plot]
 
 
-def mean_curve(curves: Iterable[Iterable[Sequence[float]]], *, shared: bool = False) -> list[tuple[float, float]]:
-    """At each x, the mean over the seeds that have a finite value there; with `shared`, only where all have one."""
-    seeds = [{x: y for x, y in curve if math.isfinite(x) and math.isfinite(y)} for curve in curves]
-    if len(seeds) == 1:
-        return sorted(seeds[0].items())
+def history_plot(row: Row, styles: Styles) -> Plot | None:
+    """Draw one row's validation accuracies and loss over the epochs."""
+
+    def line(name: str, key: str, digits: int) -> Series:
+        mean = _curve_shapes(_history(row, key), digits)[-1:]
+        return Series("", name, GREY if key == "val_clean" else styles[row], mean)
+
+    lines = {
+        "Validation accuracy (%)": [line("Clean", "val_clean", 1), line("Robust", "val_robust", 1)],
+        "Training loss": [line("Loss", "loss", 3)],
+    }
+    panels = []
+    for label, series in lines.items():
+        if drawn := [one for one in series if one.shapes]:
+            panels.append(Panel(linear_axis("Epoch", xs(drawn), whole=True), linear_axis(label, ys(drawn)), drawn))
+    return Plot("", "", panels) if panels else None
+
+
+def _differences_plot(board: Board, pairs: Sequence[Comparison], styles: Styles, file: str) -> Plot | None:
+    pairs = [pair for pair in pairs if pair.obstacle != FLAGGED]
+    if not pairs:
+        return None
+    series = []
+    for pair, name in zip(pairs, pair_names(board, pairs), strict=True):
+        mean, low, high = (round(value, 2) for value in (pair.difference, pair.low, pair.high))
+        label = f"{signed(mean)} ({signed(low)} to {signed(high)}), {pair.verdict}"
+        if pair.exploratory and pair.decided:
+            label += " (exploratory)"
+        shapes = [Shape("bar", [(low, 0), (high, 0)]), Shape("mark", [(mean, 0)])]
+        series.append(Series(pair.row.id, name, styles[pair.row], shapes, label))
+    gap = min(pair.study.gap for pair in pairs)
+    caption = f"{_caption(board)} Bars are 95% intervals. Differences inside the band of ±{gap:g} do not matter."
+    if any(len(side.runs) == 1 for pair in pairs for side in pair.sides):
+        caption += " With one seed, an interval leaves out seed noise."
+    x = linear_axis("Difference (points)", [-gap, gap, *xs(series)])
+    return Plot(pairs_title(pairs), caption, [Panel(x, None, series, gap=gap)], file)
+
+
+def _tradeoff_plot(board: Board, styles: Styles) -> Plot | None:
+    rows, key = _unflagged(board), board.ranked_by or CLEAN
+    if key == CLEAN or len(rows) < 2:
+        return None
+    series = []
+    for row in rows:
+        clean, robust = row.scores[CLEAN], row.scores[key]
+        seeds = [(score([seed.outcomes[CLEAN]]).mean, score([seed.outcomes[key]]).mean) for seed in row.checkpoints]
+        shapes = [
+            Shape("bar", _rounded([(clean.low, robust.mean), (clean.high, robust.mean)])),
+            Shape("bar", _rounded([(clean.mean, robust.low), (clean.mean, robust.high)])),
+            Shape("mark", _rounded([(clean.mean, robust.mean)]), [f"clean {clean.mean:.2f}, robust {robust.mean:.2f}"]),
+        ]
+        if len(seeds) > 1:
+            readings = [f"one seed, clean {x:.2f}, robust {y:.2f}" for x, y in seeds]
+            shapes.append(Shape("dot", _rounded(seeds), readings))
+        series.append(Series(row.id, row.name, styles[row], shapes))
+    x = linear_axis("Clean accuracy (%)", xs(series), least_span=_LEAST_SPAN)
+    y = linear_axis("Robust accuracy (%)", ys(series), least_span=_LEAST_SPAN)
+    caption = f"{_caption(board)} Bars are 95% intervals for the choice of test examples."
+    if any(len(row.checkpoints) > 1 for row in rows):
+        caption += " Dots are single seeds."
+    return Plot("Clean against robust accuracy", caption, [Panel(x, y, series)], _file(board, "tradeoff"))
+
+
+def _training_plot(board: Board, styles: Styles) -> Plot | None:
+    rows = [row for row in board.rows if trained_as_tested(row.settings, board)]
+    shapes = {row: _curve_shapes(_history(row, "val_robust"), digits=1) for row in rows}
+    if not (panel := _curves_panel(shapes, styles, "Epoch", "Robust validation accuracy (%)")):
+        return None
+    # Where several methods each ran with two optimisers, each method gets a panel, and all share their axes.
+    methods = {side.id: pair.control.method for pair in board.optimisers for side in (pair.row, pair.control)}
+    panels = [panel]
+    if len(set(methods.values())) > 1:
+        by_method = grouped(panel.series, lambda series: methods.get(series.row, "Other rows"))
+        panels = [replace(panel, series=by_method[title], title=title) for title in sorted(by_method)]
+    return Plot("Robust accuracy over the epochs", f"{board.title}. {_OVER_SEEDS}", panels, _file(board, "training"))
+
+
+def _radius_plot(board: Board, styles: Styles) -> Plot | None:
+    results = [result for seed in board.checkpoints for result in seed.results]
+    attack = _strongest(result.curve_attack or PGD for result in results if result.curve)
+    radii = _radii(board)
+    shapes = {
+        row: _curve_shapes([_against_radius(seed, attack, radii) for seed in row.checkpoints], in_all_seeds=True)
+        for row in _unflagged(board)
+    }
+    if not (panel := _curves_panel(shapes, styles, "ε", "Accuracy (%)")):
+        return None
+    return Plot("Accuracy against ε", f"{_caption(board, attack)} {_OVER_SEEDS}", [panel], _file(board, "radius"))
+
+
+def _kept_epochs_plot(board: Board, styles: Styles) -> Plot | None:
+    kept = {
+        id(seed): [entry for result in seed.results for entry in result.by_epoch or []] for seed in board.checkpoints
+    }
+    attack = _strongest(key for entries in kept.values() for entry in entries for key in entry if key != "epoch")
+    shapes = {
+        row: _curve_shapes([_by_epoch(kept[id(seed)], attack) for seed in row.checkpoints], in_all_seeds=True)
+        for row in _unflagged(board)
+    }
+    if not (panel := _curves_panel(shapes, styles, "Epoch", "Robust test accuracy (%)")):
+        return None
+    return Plot("Kept epochs", f"{_caption(board, attack)} {_OVER_SEEDS}", [panel], _file(board, "epochs"))
+
+
+def _curves_panel(shapes: Mapping[Row, list[Shape]], styles: Styles, x_label: str, y_label: str) -> Panel | None:
+    series = [Series(row.id, row.name, styles[row], drawn) for row, drawn in shapes.items() if drawn]
+    if not series:
+        return None
+    x = linear_axis(x_label, xs(series), whole=all(float(x).is_integer() for x in xs(series)))
+    return Panel(x, linear_axis(y_label, ys(series), least_span=_LEAST_SPAN), series)
+
+
+def _curve_shapes(curves: Sequence[Curve], digits: int = 2, *, in_all_seeds: bool = False) -> list[Shape]:
+    """Return the band between the seeds' curves, if there are several, and then their mean.
+
+    Each x counts the seeds that have a finite value there. With `in_all_seeds`, an x that some lack is left out.
+    """
+    seeds = [{x: y for x, y in curve if math.isfinite(x) and math.isfinite(y)} for curve in curves if curve]
     values: dict[float, list[float]] = defaultdict(list)
     for seed in seeds:
         for x, y in seed.items():
-            values[x].append(y)
-    return [(x, math.fsum(own) / len(own)) for x, own in sorted(values.items()) if not shared or len(own) == len(seeds)]
+            values[round(x, 6)].append(y)
+    shown = sorted(x for x in values if not in_all_seeds or len(values[x]) == len(seeds))
+    mean = [(x, round(fmean(values[x]), digits)) for x in shown]
+    if len(mean) < 2:
+        return [Shape("mark", mean)] if mean else []
+    if len(seeds) == 1:
+        return [Shape("line", mean)]
+    lower = [(x, round(min(values[x]), digits)) for x in shown]
+    upper = [(x, round(max(values[x]), digits)) for x in reversed(shown)]
+    return [Shape("band", lower + upper), Shape("line", mean)]
 
 
-def history_curve(row: Row, key: str, digits: int) -> Points:
-    runs = [run for run in row.runs if key != "val_robust" or run.settings.get("eps")]  # no attack, no robust figure
-    seeds = ([(e.get("epoch", math.nan), e[key]) for e in run.history if key in e] for run in runs)
-    scale = 10**digits  # round(y, digits) is several times slower
-    return [(x, round(y * scale) / scale) for x, y in mean_curve(seeds)]
+def _history(row: Row, key: str) -> list[Curve]:
+    """Return each seed's curve. A run without an attack has no robust accuracy, whatever its history says."""
+    return [_by_epoch(run.history, key) for run in row.runs if key != "val_robust" or run.settings.get("eps")]
 
 
-def _validated_as_tested(row: Row, board: Board) -> bool:
-    return all((run.settings.get("norm"), run.settings.get("eps")) == (board.norm, board.eps) for run in row.runs)
+def _by_epoch(entries: Iterable[Mapping[str, float]], key: str) -> Curve:
+    return [(entry.get("epoch", math.nan), entry[key]) for entry in entries if key in entry]
 
 
-def _point(*values: float) -> Points:
-    return [tuple(round(value, 2) for value in values)]
+def _radii(board: Board) -> list[float]:
+    """Return even steps up to the radius that breaks nine in ten of the examples that were broken at all."""
+    found = sorted(radius for seed in board.checkpoints for radius in seed.smallest if 0 < radius < math.inf)
+    largest = max(found[len(found) * 9 // 10] if found else 0, board.eps)
+    return [largest * step / _RADII for step in range(_RADII + 1)]
 
 
-def _strongest(keys: Iterable[str]) -> str:
-    return (weakest_first(set(keys) - {"epoch"}) or [PGD])[-1]
-
-
-def _curve(seeds: Sequence[Sequence[Sequence[float]]]) -> Points:
-    return [(round(x, 6), round(y, 2)) for x, y in mean_curve(filter(None, seeds), shared=True)]
-
-
-def _grid(board: Board) -> list[float]:
-    """Radii up to that which breaks nine in ten of the examples that were broken at all."""
-    found = sorted(radius for own in board.checkpoints for radius in own.smallest if 0 < radius < math.inf)
-    top = max(found[len(found) * 9 // 10] if found else 0, board.eps)
-    return [top * step / _GRID_STEPS for step in range(_GRID_STEPS + 1)]
-
-
-def _radii(own: Checkpoint, attack: str, grid: Sequence[float]) -> list[list[float]]:
-    if radii := sorted(own.smallest):
-        return [[eps, 100 - 100 * bisect_right(radii, eps) / len(radii)] for eps in grid]
-    curves = (result.curve for result in own.results if result.curve and (result.curve_attack or PGD) == attack)
+def _against_radius(seed: Checkpoint, attack: str, radii: Sequence[float]) -> Curve:
+    if smallest := sorted(seed.smallest):
+        return [(radius, 100 - 100 * bisect_right(smallest, radius) / len(smallest)) for radius in radii]
+    curves = [result.curve for result in seed.results if result.curve and (result.curve_attack or PGD) == attack]
     return min(curves, default=[])
 
 
-def _epochs(own: Checkpoint, attack: str) -> list[tuple[float, float]]:
-    return [
-        (e.get("epoch", math.nan), e[attack]) for result in own.results for e in result.by_epoch or [] if attack in e
-    ]
+def _strongest(attacks: Iterable[str]) -> str:
+    ordered = weakest_first(attacks)
+    return ordered[-1] if ordered else PGD
+
+
+def _unflagged(board: Board) -> list[Row]:
+    return [row for row in board.rows if not row.doubts]
+
+
+def _rounded(points: Iterable[Point]) -> list[Point]:
+    return [(round(x, 2), round(y, 2)) for x, y in points]
+
+
+def _caption(board: Board, attack: str = "") -> str:
+    name = board.criterion.name if board.criterion and not attack else attack_of(attack).name
+    return f"{board.title}: by {name} on {counted(board.examples, 'test example')}."
+
+
+def _file(board: Board, name: str) -> str:
+    return f"plots/{board.id}-{name}.pdf"

@@ -1,50 +1,42 @@
-"""A table as every format sees it: plain text, to be escaped by whoever writes it out."""
+"""A table as plain data. Each format escapes the text itself when it writes the table out."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-
-from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, COMBINED
-from bench.leaderboards.rows import Row
-from bench.leaderboards.text import fixed
-from bench.records.intervals import Score, Spread
-from bench.suites import attack_of
-from bench.wording import counted
-
-_NOT_ATTACKS = {
-    CLEAN: ("Natural", "accuracy on the clean examples"),
-    COMBINED: ("Combined", "examples that survived each of the attacks that all rows met"),
-    BEST_KNOWN: ("Best known", "examples that survived every attack that reached them"),
-}
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
-class Field:
+class Cell:
     text: str
-    aside: str = ""  # set smaller where the format can: a deviation, an interval, a row's details
-    value: float | None = None  # to sort by
+    value: float | None = None  # The number that the text rounds. Sorting and CSV files use it.
+    error: str = ""  # A deviation or an interval, as it is shown after the text.
+    error_values: dict[str, float] = field(default_factory=dict)  # The numbers in it, each with its name.
+    remark: str = ""  # Words that qualify the text, such as "(exploratory)".
     best: bool = False
-    parts: tuple[tuple[str, float], ...] = ()  # the aside's numbers, for a CSV
-    verdict: str = ""  # which gives it a colour
+    verdict: str = ""  # The page colours a cell by its verdict.
     link: str = ""
 
     @property
-    def whole(self) -> str:
-        return f"{self.text} {self.aside}".strip()
+    def aside(self) -> str:
+        """Return what follows the text, which is set smaller where the format allows it."""
+        return f"{self.error} {self.remark}".strip()
 
 
-MISSING = Field("–")
+MISSING = Cell("–")
 
 
 @dataclass(frozen=True)
 class Column:
     heading: str
-    fields: list[Field]
+    cells: list[Cell]
     numeric: bool = True
-    minor: bool = False  # left out of a narrow terminal
-    on_phone: bool = True  # false where it would push the deciding column off the screen
+    minor: bool = False  # A narrow terminal leaves a minor column out.
+    on_phone: bool = True  # This is false for a column that would push the deciding one off a phone's screen.
     meaning: str = ""
-    names: bool = False  # says what each line is about
+    names: bool = False  # This column says what each line is about.
+    value_heading: str = ""  # The heading of the cells' values in a CSV file, if it needs a unit or another word.
+
+    @property
+    def is_empty(self) -> bool:
+        return all(cell is MISSING for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -52,74 +44,46 @@ class Table:
     title: str
     caption: str
     columns: list[Column]
-    notes: list[str] = dataclasses.field(default_factory=list)
-    row_ids: list[str] = dataclasses.field(default_factory=list)  # by line: the rows that it is about, spaced
-    terms: dict[str, str] = dataclasses.field(default_factory=dict)  # abbreviations in the body
-    alerts: list[str] = dataclasses.field(default_factory=list)  # notes on flagged rows
-    source: str = ""  # the address of published figures
+    notes: list[str] = field(default_factory=list)
+    row_ids: list[str] = field(default_factory=list)  # For each line, the ids of its board rows, separated by spaces.
+    alerts: list[str] = field(default_factory=list)  # Notes that stand out, such as why a row is not ranked.
+    source: str = ""  # The address of published figures.
+    in_terminal: bool = True  # This is false for a table that holds no news, which only the files then show.
 
     @property
     def glossary(self) -> dict[str, str]:
-        return {column.heading: column.meaning for column in self.columns if column.meaning} | self.terms
+        return {column.heading: column.meaning for column in self.columns if column.meaning}
 
     @property
-    def rows(self) -> list[tuple[Field, ...]]:
-        return list(zip(*(column.fields for column in self.columns), strict=True))
+    def lines(self) -> list[tuple[Cell, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
 
     def top(self, count: int = 10) -> "Table":
-        if len(self.rows) <= count:
+        """Return the first lines, with a note if that leaves some out."""
+        if len(self.lines) <= count:
             return self
-        columns = [replace(column, fields=column.fields[:count]) for column in self.columns]
-        note = f"The first {count} of {len(self.rows)} rows; index.html has them all."
+        columns = [replace(column, cells=column.cells[:count]) for column in self.columns]
+        note = f"These are the first {count} of {len(self.lines)} lines; index.html has them all."
         return replace(self, columns=columns, notes=[*self.notes, note])
 
-    def lines(self, escape: Callable[[str], str], bold: str, link: str = "{0}") -> list[list[str]]:
-        """The body for a text format. `bold` wraps the best values, as in "**{0}**", and `link` an address."""
 
-        def written(field: Field) -> str:
-            form = bold if field.best else link if field.link else "{0}"
-            return f"{form.format(escape(field.text), field.link)} {escape(field.aside)}".strip()
+@dataclass(frozen=True)
+class WrittenTable:
+    """A table in a text format. The page copies a filtered or sorted table by picking lines of the body."""
 
-        return [list(map(written, row)) for row in self.rows]
+    start: list[str]
+    body: list[str]  # There is one entry for each of the table's lines.
+    end: list[str]
 
-
-def heading(key: str) -> str:
-    return _NOT_ATTACKS[key][0] if key in _NOT_ATTACKS else attack_of(key).column
-
-
-def meaning(key: str) -> str:
-    return _NOT_ATTACKS[key][1] if key in _NOT_ATTACKS else f"accuracy under {attack_of(key).meaning}"
+    @property
+    def text(self) -> str:
+        return "\n".join([*self.start, *self.body, *self.end]) + "\n"
 
 
-def names(rows: Sequence[Row], title: str = "Row") -> Column:
-    return Column(title, [Field(row.name + " †" * bool(row.flags)) for row in rows], numeric=False, names=True)
+def text_column(heading: str, texts: list[str], *, names: bool = False, on_phone: bool = True) -> Column:
+    cells = [Cell(text) if text else MISSING for text in texts]
+    return Column(heading, cells, numeric=False, names=names, on_phone=on_phone)
 
 
-def seed_counts(counts: Sequence[int]) -> Column:
-    return Column("Seeds", [Field(str(count), value=count) for count in counts], on_phone=False)
-
-
-def interval(score: Score) -> Field:
-    return Field(f"{score.low:.1f}–{score.high:.1f}", value=score.low, parts=(("high", score.high),))
-
-
-def figures(
-    rows: Sequence[Row], spreads: Sequence[Spread | None], *, bold: bool = True, digits: int = 2
-) -> list[Field]:
-    """Means with their deviations. The highest of the unflagged rows is bold, unless they are all equal."""
-    sound = {found.mean for row, found in zip(rows, spreads, strict=True) if found and not row.flags}
-    winner = max(sound) if bold and len(sound) > 1 else None
-
-    def field(row: Row, found: Spread) -> Field:
-        aside = "" if found.sd is None else f"±{found.sd:.{digits}f}"
-        parts = () if found.sd is None else (("sd", found.sd),)
-        made = Field(fixed(found.mean, digits), aside, found.mean, found.mean == winner and not row.flags, parts)
-        if isinstance(found, Score) and found.seeds < len(row.checkpoints):
-            return replace(made, aside=f"{aside} ({counted(found.seeds, 'seed')})".strip())
-        return made
-
-    return [field(row, found) if found else MISSING for row, found in zip(rows, spreads, strict=True)]
-
-
-def filled(columns: Sequence[Column]) -> list[Column]:
-    return [column for column in columns if any(field is not MISSING for field in column.fields)]
+def without_empty(columns: list[Column]) -> list[Column]:
+    return [column for column in columns if not column.is_empty]

@@ -12,9 +12,11 @@ import bench
 from bench.cli import leaderboard as command
 from bench.errors import ResultError, UsageError
 from bench.leaderboards.generating import leaderboard
-from bench.leaderboards.study import Study, remember
+from bench.leaderboards.planning import adopt_plan
+from bench.leaderboards.study import Study
 from bench.records.result import Claim, Flag
 from tests.leaderboards.synthetic import ones, result, save, sweep, training
+from tests.leaderboards.test_terms import diverge
 
 
 def run(*arguments):
@@ -107,7 +109,7 @@ def test_no_output_names_a_users_folder(tmp_path):
     ]
     made = [replace(own, model=replace(own.model, arch=f"{home}/net.py:Net", source=f"{home}/r")) for own in made]
     words = f"{home}/my.py:loss"
-    remember(save(tmp_path / "runs", *made), Study(f"{home}/gone", {words: words}, [(words, "at")]))
+    adopt_plan(save(tmp_path / "runs", *made), Study(f"{home}/gone", {words: words}, [(words, "at")]))
     report = leaderboard([tmp_path / "runs"], tmp_path / "site", names={"at": f"{home}/theirs"})
     assert [(pair.name, pair.baseline) for pair in report.boards[0].planned] == [("my.py:loss", "theirs")]
     texts = [path.read_bytes().decode("latin-1") for path in [*report.written, tmp_path / "runs/board.json"]]
@@ -146,6 +148,35 @@ def test_a_table_of_words_alone_reaches_the_terminal(tmp_path, capsys):
     assert "99: refuted" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("second", "shown"), [("1100" * 30, False), ("1010" * 30, True)])
+def test_the_terminal_shows_classes_only_if_they_tell_rows_apart(tmp_path, capsys, no_plots, second, shown):
+    made = [replace(result(name, fast=kept), labels="0 1 " * 60) for name, kept in (("a", "1100" * 30), ("b", second))]
+    run(save(tmp_path, *made))
+    assert ("By class" in capsys.readouterr().out) == shown
+    assert "By class" in (tmp_path / "leaderboard/leaderboard.md").read_text()
+
+
+@pytest.mark.parametrize(("last", "shown"), [(99, False), (20, True)])
+def test_the_terminal_shows_overfitting_only_if_it_has_a_verdict(tmp_path, capsys, no_plots, last, shown):
+    for seed in range(3):
+        for method, kept in (("at", 99), ("trades", last)):
+            trained = replace(training(method=method, seed=seed), last_outcomes=ones(kept - seed))
+            save(tmp_path, result(f"{method}{seed}", trained, pgd20=ones(100)))
+    run(tmp_path)
+    assert ("Robust overfitting" in capsys.readouterr().out) == shown
+    assert "Robust overfitting" in (tmp_path / "leaderboard/leaderboard.md").read_text()
+
+
+def test_a_seed_that_diverged_is_shown_in_every_format(tmp_path, no_plots):
+    diverge(tmp_path / "at-3", seed=3)
+    save(tmp_path, *(result(f"at-{seed}", training(seed=seed)) for seed in range(3)))
+    leaderboard([tmp_path], tmp_path / "site")
+    for name in ("index.html", "leaderboard.md", "leaderboard.tex"):
+        assert "(1 more diverged)" in (tmp_path / "site" / name).read_text()
+    (row,) = json.loads((tmp_path / "site/leaderboard.json").read_text())["boards"][0]["rows"]
+    assert (row["rank"], row["diverged"]) == (None, [3])
+
+
 def three_recipes(folder):
     settings = [({}, 100), ({"outer": "engm"}, 120), ({"method": "trades", "lr": 0.05}, 140)]
     return save(folder, *(result(f"run{count}", training(**own), fast=ones(count)) for own, count in settings))
@@ -165,12 +196,12 @@ def test_a_baseline_that_picks_no_single_row_is_refused_or_if_remembered_warned_
     with pytest.raises(UsageError, match=message):
         leaderboard([three_recipes(tmp_path)], tmp_path / "out", baseline=words)
     assert not (tmp_path / "out").exists()
-    remember(tmp_path, Study(words))
+    adopt_plan(tmp_path, Study(words))
     assert "the top row stands in" in leaderboard([tmp_path]).boards[0].warnings[0]
 
 
 def test_a_remembered_baseline_and_names_reach_every_format_until_flags_override_them(tmp_path):
-    remember(three_recipes(tmp_path), Study("engm", {"engm": "Clipped", "trades": "Theirs"}))
+    adopt_plan(three_recipes(tmp_path), Study("engm", {"engm": "Clipped", "trades": "Theirs"}))
     assert run(tmp_path, "--name", "trades", "Ours") == 0
     for name in ("index.html", "leaderboard.md", "leaderboard.tex", "leaderboard.csv", "leaderboard.json"):
         text = (tmp_path / "leaderboard" / name).read_text()

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from bench.files import write_file
 from bench.leaderboards.generating import leaderboard
-from bench.leaderboards.study import Study, remember
+from bench.leaderboards.planning import adopt_plan
+from bench.leaderboards.study import Study
 from tests.leaderboards.synthetic import SOFTMAX, profiled, result, save, searched, sweep, training
+from tests.leaderboards.tuned import tuned_sides
 
 NAME = '=</script><script>window.ran = 1</script>"><img src=x> 5% & $_'
-PHONE = {"width": 390, "height": 700}
+PHONE = {"width": 360, "height": 700}
+MEASURED = Path(__file__).parents[2] / "leaderboards/measured"
 
 
 @pytest.fixture(scope="module")
@@ -29,16 +33,19 @@ def tab():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Two threats with corruptions, the first with 13 rows of which one is flagged, and a board of tied rows."""
+    """Two threats with corruptions, the first with 13 rows of which one is flagged, a tuned pair, and tied rows."""
     folder, whole = tmp_path_factory.mktemp("page"), {"pgd20": "10" * 100, "fast": "10" * 100}
     runs = list(sweep(examples=200, epochs=8))
     save(folder, *map(profiled, runs), *(result(run.name, run.training, norm="linf", **whole) for run in runs[:12]))
     save(folder, result("fat", training(method="fat", inner="quick", **searched(0.15)), **whole))
     save(folder, result("ft-ft_rate3-lr0.1", training(method="nft"), **whole))
+    save(folder, *tuned_sides(sample="searched", data="searched"))
     save(folder, *(result(name, sample="tied", data="tied") for name in "abcde"))
     save(folder, result(NAME, flags=[SOFTMAX], pgd20="1" * 200, fast="1" * 200))
-    remember(folder, Study("at msgd", planned=[(f"{own} engm", f"{own} msgd") for own in ("at", "trades", "mart")]))
-    leaderboard([folder], folder)
+    adopt_plan(folder, Study("at msgd", planned=[(f"{own} engm", f"{own} msgd") for own in ("at", "trades", "mart")]))
+    with pytest.MonkeyPatch.context() as patch:  # The page only links to the PDF files, which are slow to draw.
+        patch.setattr("bench.figures.save_plot", lambda path, *_: write_file(path, b""))
+        leaderboard([folder], folder)
     return folder
 
 
@@ -64,17 +71,35 @@ def copied(page, within, button):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def tradeoff(board):
+    return board.locator("figure", has_text="Clean against robust")
+
+
+def numbers_in(text):
+    return re.findall(r"[-+][\d.]+", text.replace("−", "-"))
+
+
 def bottom(part):
     return part.evaluate("node => node.getBoundingClientRect().bottom")
 
 
-def test_a_phones_first_screen_has_the_question_and_every_planned_verdict(page, board, folder):
-    page.set_viewport_size(PHONE)
+def test_the_first_screen_has_the_question_what_was_trained_and_every_planned_verdict(page, board, folder):
     planned = leaderboard([folder]).boards[0].planned
-    drawn = board.locator(".asked .series")
+    drawn = board.locator(".asked .interval:has(.series) span")
     assert [text.rpartition("), ")[2] for text in drawn.all_text_contents()] == [pair.verdict for pair in planned]
-    assert "ENGM" in board.locator("h2").inner_text()
-    assert bottom(board.locator("h2")) < bottom(drawn.last) < min(700, bottom(board.locator(".warnings")))
+    assert page.title().startswith("Is ENGM more robust than MSGD? · cifar10, ℓ2")
+    context = " ".join(board.locator(".context").all_text_contents())
+    assert all(text in context for text in ("small-cnn", "one-step attack", "ENGM: example", "MART: misclassification"))
+    assert bottom(drawn.last) < 800
+
+
+@pytest.mark.parametrize("folder_name", ["cifar10-overfit", "cifar10-overfit-pgd10", "cifar10-tuned"])
+def test_our_boards_say_on_a_phones_first_screen_that_they_are_confounded(tab, folder_name):
+    tab.set_viewport_size(PHONE)
+    tab.goto((MEASURED / folder_name / "leaderboard/index.html").as_uri())
+    caution = tab.locator(".warnings").first
+    assert "confounded" in caution.inner_text()
+    assert bottom(caution) < min(PHONE["height"], bottom(tab.locator(".answer > p:not(.context)").first))
 
 
 def test_sorting_keeps_flagged_rows_last(board):
@@ -88,23 +113,24 @@ def test_sorting_keeps_flagged_rows_last(board):
 
 def test_filtering_narrows_the_table_and_the_plots_by_whole_words_and_values(board):
     counts = {"engm": 5, "TRADES + engm": 1, "tra": 2, "AT": 2, "method=at": 2, "quick": 1, "nothing": 0}
-    for words, count in (counts | {"lr=0.1": 11, "lr = .15": 1, "eps=128/255 fat": 1}).items():
+    counts |= {"lr=0.1": 11, "lr = .15": 1, "eps=128/255 fat": 1, "--batch-size=128": 12, "method=at,outer=engm": 1}
+    counts |= {"at trades": 4, "at, trades engm": 2, "at engm or mart": 3, "fat engm": 0, "fat steps=10": 0}
+    for words, count in counts.items():
         board.locator("input").fill(words)
-        assert [board.locator(part).count() for part in (".ranking > tbody:visible", ".points .panels .series")] == [
-            count
-        ] * 2
+        assert board.locator(".ranking > tbody:visible").count() == count, words
+        assert tradeoff(board).locator(".panels .series").count() == count
 
 
 def test_the_best_row_is_highest_in_the_plot(page, board):
-    heights = board.locator(".points .panels .series").evaluate_all(
-        "all => all.map(g => Math.round(g.querySelector('path')?.getPointAtLength(0).y ?? g.spots[0].y))"
+    heights = (
+        tradeoff(board).locator(".panels .series").evaluate_all("all => all.map(group => group.targets[0][0].at[1])")
     )
     assert heights == sorted(heights) and len(heights) == 12
     assert "NaN" not in page.locator("main").inner_html()
 
 
 def test_each_method_has_a_panel_with_both_optimisers_over_the_epochs(board):
-    panels = board.locator(".panelled .panels > div")
+    panels = board.locator(".plots .panelled .panels > div")
     lines = [
         own.locator(".series").evaluate_all("all => all.map(g => g.ariaLabel.split(' (')[0].split(':')[0])")
         for own in panels.all()
@@ -112,18 +138,39 @@ def test_each_method_has_a_panel_with_both_optimisers_over_the_epochs(board):
     assert [sorted(own) for own in lines[:2]] == [["AT + ENGM", "AT + MSGD"], ["AWP + ENGM", "AWP + MSGD"]]
 
 
-def test_points_in_one_place_each_answer_the_mouse_and_a_finger(page):
-    plot = page.locator(".board").last.locator(".points")
-    for name, point in zip("abcde", plot.locator(".panels .mark").all(), strict=True):
-        point.tap() if name in "bd" else point.hover()
-        assert plot.locator(".readout").inner_text() == f"{name}: clean 100.00, robust 50.00"
+def test_points_in_one_place_are_all_named(page):
+    plot = tradeoff(page.locator(".board").last)
+    plot.locator(".panels .mark").last.hover()
+    assert plot.locator(".readout").inner_text().splitlines() == [f"{n}: clean 100.00, robust 50.00" for n in "abcde"]
 
 
-def test_a_finger_beside_a_curve_reads_its_value(page, board):
+def test_pointing_between_two_vertices_names_that_line(page, board):
+    svg = board.locator("figure", has_text="Accuracy against ε").locator("svg").first
+    svg.scroll_into_view_if_needed()
+    lines = svg.locator(".series").evaluate_all(
+        """all => all.map(group => {
+            const path = group.querySelector(".line"), { x, y } = path.getPointAtLength(0.3 * path.getTotalLength());
+            const { x: left, y: top } = new DOMPoint(x, y).matrixTransform(path.getScreenCTM());
+            return [group.ariaLabel.split(":")[0], left, top];
+        })"""
+    )
+    assert len(lines) == 10
+    for name, left, top in lines:
+        page.mouse.move(left, top)
+        assert f"{name}:" in board.locator(".readout:visible").inner_text()
+
+
+def test_a_tap_reads_a_curve_inside_its_own_panel_and_scrolling_does_not(page, board):
     page.set_viewport_size(PHONE)
-    plot = board.locator(".panelled")
-    plot.locator("svg").first.tap(position={"x": 200, "y": 150})
-    assert re.fullmatch(r"AT \+ .*: [\d.]+ at epoch \d.*", plot.locator(".readout").inner_text())
+    panel = board.locator(".plots .panelled .panels > div").first
+    panel.locator("svg").tap(position={"x": 200, "y": 150})
+    readout = panel.locator(".readout")
+    reading = readout.inner_text()
+    assert re.fullmatch(r"AT \+ .*: [\d.]+ at epoch \d.*", reading)
+    assert readout.bounding_box()["y"] > 0 and bottom(readout) < min(bottom(panel), PHONE["height"])
+    for event in ("pointerdown", "pointermove"):
+        panel.locator("svg").dispatch_event(event, {"pointerType": "touch", "clientX": 60, "clientY": 60})
+    assert readout.is_visible() and readout.inner_text() == reading
 
 
 def test_picking_a_baseline_gives_the_librarys_differences_in_the_table_and_the_plot(board, folder):
@@ -131,11 +178,35 @@ def test_picking_a_baseline_gives_the_librarys_differences_in_the_table_and_the_
     for baseline in (ours.rows[7], ours.rows[0]):
         board.get_by_label("Baseline").select_option(label=baseline.name)
         pairs, cells = ours.against(baseline), board.locator(".against td:nth-child(4)")
-        ends = cells.evaluate_all("all => all.flatMap(td => [+td.dataset.value, +td.dataset.low])")
-        assert ends == pytest.approx([end for pair in pairs for end in (pair.difference, pair.low)], abs=1e-4)
+        shown = [float(number) for text in cells.all_text_contents() for number in numbers_in(text)]
+        assert shown == pytest.approx(
+            [end for pair in pairs for end in (pair.difference, pair.low, pair.high)], abs=0.006
+        )
         assert board.locator(".against [data-verdict] span").all_text_contents() == [pair.verdict for pair in pairs]
-        drawn = board.locator(".plots .intervals .series").all_text_contents()
+        drawn = board.locator(".plots .interval:has(.series)").all_text_contents()
         assert len(drawn) == 11 and drawn[0].startswith(pairs[0].name) and f"{abs(pairs[0].low):.2f} to" in drawn[0]
+
+
+def test_another_baseline_keeps_the_sort_and_the_columns(board):
+    table = board.locator(".against")
+    table.get_by_role("button", name="Δ Natural").click()
+    headings = table.locator("th").all_text_contents()
+    for place in (1, 9):
+        board.get_by_label("Baseline").select_option(index=place)
+        assert table.locator("th").all_text_contents() == headings and headings[-1] == "Would settle it"
+        differences = [float(numbers_in(text)[0]) for text in table.locator("td:nth-child(3)").all_text_contents()]
+        assert differences == sorted(differences, reverse=True)
+
+
+def test_the_tuning_has_a_panel_for_each_setting_and_every_trial_can_be_read(page):
+    board = page.locator(".board", has_text="Every trial's score")
+    panels = board.locator(".tuning .panels > div")
+    assert panels.locator(".title").all_text_contents() == ["By lr", "By weight_decay", "The best score so far"]
+    assert [panels.first.locator(kind).count() for kind in (".dot", ".mark", ".cross")] == [4, 2, 2]
+    panels.first.locator(".mark").last.hover()
+    assert panels.first.locator(".readout").inner_text().endswith(": 34.00 with lr=0.03; weight_decay=0.02")
+    board.locator("input").fill("trades")
+    assert panels.first.locator(".series").count() == 1
 
 
 def view(page):
@@ -195,8 +266,8 @@ def test_the_keyboard_opens_a_row_and_copies_all_its_commands_at_once(page, boar
     for key in ("Enter", "Tab", "Space"):
         page.keyboard.press(key)
     assert page.evaluate("navigator.clipboard.readText()").count("bench train") == 3
-    board.locator(".points .panels .series").first.focus()
-    assert "clean" in board.locator(".points .readout").inner_text()
+    tradeoff(board).locator(".panels .series").first.focus()
+    assert "clean" in tradeoff(board).locator(".readout").inner_text()
 
 
 def test_a_row_names_its_worst_class_and_keeps_autoattacks_subset_apart(board):
@@ -205,7 +276,7 @@ def test_a_row_names_its_worst_class_and_keeps_autoattacks_subset_apart(board):
     row.locator(".open").click()
     assert "AA" not in row.locator(".whole dt").all_text_contents()
     assert row.locator(".subset dt").all_text_contents() == ["Natural", "PGD-20", "Fast", "AA"]
-    assert "batch_size=128" in row.inner_text() and row.locator("svg path").count() == 3
+    assert "batch_size=128" in row.inner_text() and row.locator(".panels svg path").count() == 3
 
 
 def test_every_file_that_the_page_offers_exists_and_published_figures_link_to_their_source(page):
@@ -232,11 +303,10 @@ def test_a_name_is_only_text(page):
 def test_a_phone_clips_no_interval_or_verdict(page, board):
     page.set_viewport_size(PHONE)
     board.locator(".open").first.click()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    ends = board.locator("td[data-high]:visible, td[data-verdict]:visible, .intervals .series > *").evaluate_all(
-        "all => all.map(node => node.getBoundingClientRect().right)"
-    )
-    assert len(ends) > 80 and max(ends) <= 390
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    parts = ".ranking td.number:visible, .differences td[data-verdict]:visible, .interval > *, .interval .series > *"
+    ends = board.locator(parts).evaluate_all("all => all.map(node => node.getBoundingClientRect().right)")
+    assert len(ends) > 80 and max(ends) <= board.evaluate("node => node.getBoundingClientRect().right") + 1
 
 
 def test_on_a_phone_names_stay_in_view_as_a_table_scrolls_and_no_heading_covers_a_row(page):

@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 
 from bench.leaderboards.boards import make_boards
 from bench.leaderboards.generating import render_files
-from bench.leaderboards.render.plots import board_plots, history_curve, row_styles
-from bench.norms import NORMS
-from bench.records.result import Claim, TargetedSuccess
-from tests.leaderboards.synthetic import SOFTMAX, ones, profiled, result, searched, sweep, training
+from bench.records.result import Claim, Flag, TargetedSuccess
+from bench.threats import THREATS, make_threat
+from tests.leaderboards.synthetic import SOFTMAX, profiled, result, searched, sweep, training
+from tests.leaderboards.tuned import tuned_sides
 
 NAME = r"=<script>a|b_c_ 5% [red] *x* $y$ \z & {#} `q` ../é"
 
@@ -66,10 +66,52 @@ def test_train_times_from_unlike_hardware_say_so(change, said):
     assert re.findall("Train times compare only.*: (.*)", files["leaderboard.md"]) == said
 
 
-@pytest.mark.parametrize(("size", "said"), [(None, []), (4500, ["train_size=4500"])])
-def test_a_board_says_when_its_rows_saw_a_part_of_the_training_set(size, said):
-    page = MarkdownIt().render(rendered(result("a", training(train_size=size)))["leaderboard.md"])
-    assert re.findall(r"train_size=\w+", page) == said
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({}, "on the whole training set for 200 epochs, against 10-step projected gradient descent (PGD)."),
+        (
+            {"train_size": 4500, "val_size": 500, "inner": "quick"},
+            "on 4,000 examples for 200 epochs, against a one-step",
+        ),
+        (
+            {"train_size": 4500, "eps": 0.0},
+            "on 4,500 examples (validation included) for 200 epochs, against no attack.",
+        ),
+        ({"norm": "linf", "eps": 8 / 255}, "(PGD) at ℓ∞ ε = 8/255."),
+    ],
+)
+def test_a_board_says_what_was_trained(settings, said):
+    markdown = rendered(result("a", training(**settings)))["leaderboard.md"]
+    assert "Trained: small-cnn (95,000 parameters) on " in markdown and said in markdown
+
+
+def test_an_optimiser_that_all_rows_share_is_said_once_and_has_no_column():
+    markdown = rendered(result("a", training()), result("b", training(method="trades")))["leaderboard.md"]
+    assert "Every row uses MSGD." in markdown and "| # | Method | Natural |" in markdown
+    assert "| TRADES + MSGD |" not in markdown.partition("### Runs")[0]
+
+
+def test_the_ranking_gives_each_rows_cost_in_passes():
+    files = rendered(result("a", training(passes=2_500_000)), result("b", training(method="trades")))
+    assert "| Passes |" in files["leaderboard.md"] and "| 2.5 million |" in files["leaderboard.md"]
+    assert [record["passes"] for record in csv.DictReader(io.StringIO(files["leaderboard.csv"]))] == ["2500000", ""]
+
+
+def test_a_flag_on_a_weaker_attack_marks_that_column_and_keeps_the_rank():
+    flag = Flag("pgd_undercut", "PGD stops early.")
+    files = rendered(result("a", flags=[flag], pgd20="1111", fast="1110"), result("b", pgd20="1100", fast="1100"))
+    assert "| 1 | a | 100.00 | 100.00 (flagged) | **75.00** |" in files["leaderboard.md"]
+    assert flag.message in files["leaderboard.md"] and "†" not in files["leaderboard.md"]
+
+
+def test_seeds_are_counted_for_both_rows_of_a_difference():
+    runs = [
+        result("r", training(method=method, seed=seed))
+        for method, seeds in (("at", 3), ("ft", 5))
+        for seed in range(seeds)
+    ]
+    assert re.search(r"\| FT[^|]*\| 5 against 3 \|", rendered(*runs)["leaderboard.md"])
 
 
 def test_a_column_never_mixes_samples():
@@ -134,7 +176,7 @@ def test_non_finite_numbers_leave_valid_json():
     history = [{"epoch": 1.0, "loss": float("nan"), "val_robust": 3.0}]
     files = rendered(result(run=training(history, outer="engm", alpha=float("inf"))))
     assert json.loads(files["leaderboard.json"])["boards"][0]["rows"][0]["settings"]["alpha"] == "inf"
-    assert '"loss":[]' in files["index.html"]
+    assert "Training loss" not in files["index.html"] and "NaN]" not in files["index.html"]
 
 
 def test_robustbench_entries_need_standard_autoattack():
@@ -153,12 +195,6 @@ def test_robustbench_entries_need_standard_autoattack():
     assert full["additional_data"] and not full["unreliable"] and "external" not in full
     assert (part["autoattack_acc"], part["external"], part["unreliable"]) == ("100.00", "50.00", True)
     assert "subset, the first 2" in part["footnote"]
-
-
-def test_curves_are_means_over_the_seeds_that_reached_an_epoch():
-    first = [{"epoch": 1.0, "val_robust": 10.0}, {"epoch": 2.0, "val_robust": 30.04}]
-    runs = [training(first), training([{"epoch": 1.0, "val_robust": 15.0}], seed=1)]
-    assert '"val_robust":[[1.0,12.5],[2.0,30.0]]' in rendered(*(result(run=run) for run in runs))["index.html"]
 
 
 def test_radius_zero_and_the_version_for_random_models_export_no_robustbench_entry():
@@ -257,16 +293,9 @@ def test_targets_radii_and_claims_are_shown_and_never_rank():
     assert "targeted" not in markdown and "| 1 | a |" in markdown and "| a | 1.5000 | 75.00 | 99: refuted |" in markdown
 
 
-def test_seeds_with_smallest_radii_of_their_own_make_one_curve():
-    radii = [[0.0, 0.31, 1.0, None], [0.12, 0.43, 0.66, 2.0]]
-    (board,) = make_boards([replace(result(run=training(seed=s)), smallest=own) for s, own in enumerate(radii)])
-    ((series,),) = (plot.series for plot in board_plots(board, row_styles([board])) if plot.x == "ε")
-    assert [dict(series.points)[eps] for eps in (0, 0.2, 0.5, 1, 2)] == [87.5, 75, 50, 25, 12.5]
-
-
 def test_every_norm_has_a_board_and_a_symbol_in_latex():
-    files = rendered(*(result("a", norm=norm, eps=12.0, autoattack="1100") for norm in NORMS))
-    assert all(f"{norm.symbol}, ε = 12" in files["index.html"] for norm in NORMS.values())
+    files = rendered(*(result("a", norm=norm, eps=12.0, autoattack="1100") for norm in THREATS))
+    assert all(f"{make_threat(norm).symbol}, ε = 12" in files["index.html"] for norm in THREATS)
     assert r"$\ell$" not in files["leaderboard.tex"]
 
 
@@ -283,22 +312,19 @@ def test_a_csv_keeps_autoattack_on_a_subset_apart(name):
     assert [record[key] for key in keys] == ["25.0", "", "2", "50.0", "50.0"]
 
 
-def test_a_recipe_keeps_its_colour_whatever_its_rank_and_board():
-    results = [
-        result("r", training(method=method, outer=outer), norm=norm, fast=ones(count))
-        for norm, counts in {"l2": (1, 2, 3), "linf": (3, 2, 1)}.items()
-        for (method, outer), count in zip([("at", "msgd"), ("at", "engm"), ("mart", "msgd")], counts, strict=True)
-    ]
-    styles = {(row.label, style) for row, style in row_styles(make_boards(results)).items()}
-    engm, msgd, mart = (style for _, style in sorted(styles))
-    assert engm[0] == msgd[0] != mart[0] and engm[1] != msgd[1]
+def test_the_tuning_can_be_reviewed_in_the_markdown():
+    markdown = MarkdownIt().render(rendered(*tuned_sides())["leaderboard.md"])
+    tuning, trials = markdown.partition("<h3>Tuning")[2].partition("<h3>Runs")[0].split("<h3>Trials")
+    assert (
+        "| 4 | lr from 0.001 to 1; weight_decay from 1e-05 to 0.1 | kl_weight=6 | lr=0.03; weight_decay=0.02 |"
+        in tuning
+    )
+    assert "under the fast attack on 500 held-out training examples" in tuning
+    assert trials.count("\n| TRADES") == 4 and "| 3 | 1 | 0.1 | diverged | the fit |" in trials
+    assert "| 2 | 0.03 | 0.02 | <strong>34.00</strong> |" in trials
 
 
-def test_training_curves_show_only_accuracy_under_the_boards_threat():
-    history = [{"epoch": epoch, "val_clean": 80.0, "val_robust": 50.0} for epoch in (1, 2)]
-    recipes = {"at": {}, "ft": {"eps": 0.0}, "mart": {"eps": 0.1}, "trades": {"norm": "linf"}}
-    (board,) = make_boards([result(name, training(history, method=name, **own)) for name, own in recipes.items()])
-    (plot,) = [plot for plot in board_plots(board, row_styles([board])) if plot.file.endswith("training.pdf")]
-    assert [series.name.split()[0] for series in plot.series] == ["AT"]
-    without_own_curve = [row for row in board.rows if not history_curve(row, "val_robust", 1)]
-    assert [row.name.split()[0] for row in without_own_curve] == ["FT"]
+def test_an_older_search_shows_its_values_and_says_that_it_has_no_scores():
+    markdown = rendered(result(run=training(**searched(0.3))))["leaderboard.md"]
+    assert "| lr in 0.03, 0.1, 0.3, 1 |" in markdown and "without each trial's score" in markdown
+    assert "### Trials" not in markdown

@@ -1,22 +1,39 @@
+// The page's controls: sorting, filtering, picking a baseline, copying, and keeping the view in the address.
 
-const data = JSON.parse(document.getElementById("data").textContent);
+const MOST_INTERVALS = 20; // The plot above the tables shows no more than this.
+const boards = JSON.parse(document.getElementById("data").textContent);
 const all = (parent, selector) => [...parent.querySelectorAll(selector)];
 
-// `order` is "ascending" or "descending"; with no such column, the table returns to its first order.
+// Returns a table's sorted column and its order, or nothing if it stands in its first order.
+function sortOf(table) {
+  const heading = table.querySelector("[aria-sort]");
+  return heading ? [heading.cellIndex, heading.getAttribute("aria-sort")] : [];
+}
+
+// `order` is "ascending" or "descending". With no such column, the table returns to its first order.
 function sortTable(table, column, order) {
   const headings = [...table.tHead.rows[0].cells];
-  table.unsorted ??= [...table.tBodies];
   headings.forEach((heading) => heading.removeAttribute("aria-sort"));
-  headings[column]?.setAttribute("aria-sort", order);
-  const numeric = headings[column]?.classList.contains("number");
-  const cell = (body) => body.rows[0].cells[column];
-  // Flagged rows and missing figures stay at the bottom in either direction.
-  const demoted = (body) => 2 * body.classList.contains("flagged") + (numeric && !cell(body).dataset.value);
-  const compare = (a, b) => (numeric ? a.dataset.value - b.dataset.value : a.textContent.localeCompare(b.textContent, "en", { numeric: true }));
-  const sign = order === "ascending" ? 1 : -1;
-  const sorted = [...table.unsorted];
-  if (headings[column]) sorted.sort((a, b) => demoted(a) - demoted(b) || sign * compare(cell(a), cell(b)) || 0);
-  if (sorted.some((body, index) => body !== table.tBodies[index])) table.append(...sorted);
+  table.unsorted ??= [...table.tBodies];
+  const lines = [...table.unsorted];
+  if (headings[column]) {
+    headings[column].setAttribute("aria-sort", order);
+    const numeric = headings[column].classList.contains("number");
+    const cell = (line) => line.rows[0].cells[column];
+    const compare = (a, b) => (numeric ? a.dataset.value - b.dataset.value || 0 : a.textContent.localeCompare(b.textContent, "en", { numeric: true }));
+    // Missing figures stay at the bottom in either direction, and flagged rows below those.
+    const isFlagged = (line) => line.classList.contains("flagged");
+    const isMissing = (line) => numeric && !cell(line).dataset.value;
+    const sign = order === "ascending" ? 1 : -1;
+    lines.sort((a, b) => isFlagged(a) - isFlagged(b) || isMissing(a) - isMissing(b) || sign * compare(cell(a), cell(b)));
+  }
+  if (lines.some((line, index) => line !== table.tBodies[index])) table.append(...lines);
+}
+
+// Every line carries itself in each format, so a copy is the lines that are shown, in their present order.
+function tableText(table, format) {
+  const lines = [...table.tBodies].filter((line) => !line.hidden).map((line) => line.dataset[format]);
+  return `${[table.dataset[`${format}Start`], ...lines, table.dataset[`${format}End`]].filter(Boolean).join("\n")}\n`;
 }
 
 async function copy(button, text) {
@@ -35,212 +52,147 @@ async function copy(button, text) {
   setTimeout(() => (button.textContent = button.label), 1500);
 }
 
-// The lines of a table that the filter leaves, in their present order.
-const shownLines = (table) => [...table.tBodies].filter((body) => !body.hidden).map((body) => [...body.rows[0].cells]);
-const textOf = (cell) => cell.firstElementChild.textContent;
-const asideOf = (cell) => cell.querySelector("small")?.textContent ?? "";
-
-function asLatex(box) {
-  const escape = (text) =>
-    [...text.replace(/[\p{Cc}\p{Zl}\p{Zp}]/gu, " ")].map((char) => data.latex[char] ?? char).join("").replace(/(?<=\p{L}|^| )--(?=\p{L})/gu, "-{}-")
-      .replaceAll("$\\ell$2", () => "$\\ell_2$").replaceAll("$\\ell$1", () => "$\\ell_1$").replaceAll("$\\ell$$\\infty$", () => "$\\ell_\\infty$");
-  const field = (cell) => `${cell.matches(".best") ? `\\textbf{${escape(textOf(cell))}}` : escape(textOf(cell))} ${escape(asideOf(cell))}`.trim();
-  const table = box.querySelector("table");
-  const headings = [...table.tHead.rows[0].cells];
-  const section = box.closest("section");
-  const titles = new Set([box.dataset.title, section.querySelector(".threat")?.textContent ?? box.dataset.title]);
-  const notes = [...(table.matches(".ranking") ? all(section, ".warnings p") : []), ...all(box, ".notes li")].map((note) => note.textContent);
-  return [
-    "% Needs \\usepackage{booktabs,graphicx}.",
-    "\\begin{table}",
-    "\\centering",
-    `\\caption{${escape(`${[...titles].join(": ")}. ${box.querySelector(".caption span").textContent}`)}}`,
-    "\\resizebox{\\ifdim\\width>\\linewidth\\linewidth\\else\\width\\fi}{!}{%",
-    `\\begin{tabular}{${headings.map((cell) => (cell.matches(".number") ? "r" : "l")).join("")}}`,
-    "\\toprule",
-    `${headings.map(field).join(" & ")} \\\\`,
-    "\\midrule",
-    ...shownLines(table).map((cells) => `${cells.map(field).join(" & ")} \\\\`),
-    "\\bottomrule",
-    "\\end{tabular}}",
-    ...(notes.length ? [`\\par\\smallskip\\parbox{\\linewidth}{\\footnotesize ${escape(notes.join(" "))}}`] : []),
-    "\\end{table}\n",
-  ].join("\n");
-}
-
-// A figure's deviation, interval and remark get columns of their own.
-function asCsv(box) {
-  const table = box.querySelector("table");
-  const lines = shownLines(table);
-  // A spreadsheet would run text that starts like a formula.
-  const text = (value) => `"${value.replace(/^\s*[=+\-@]/, "'$&").replaceAll('"', '""')}"`;
-  const number = (value) => (value === undefined ? "" : +value);
-  const remark = (cell) => asideOf(cell).replace(/^±\S+ ?/, "");
-  const columns = [...table.tHead.rows[0].cells].flatMap((heading, index) => {
-    const [name, cells] = [textOf(heading), lines.map((line) => line[index])];
-    if (!heading.matches(".number")) return [[name, ...cells.map((cell) => `${textOf(cell)} ${asideOf(cell)}`.trim())].map(text)];
-    const parts = ["value", "sd", "low", "high"].filter((part) => part === "value" || cells.some((cell) => part in cell.dataset));
-    const unit = parts.includes("high") && !parts.includes("low") ? " low" : cells.some((cell) => cell.dataset.value && /[a-z]$/.test(textOf(cell))) ? " (s)" : "";
-    const figures = parts.map((part) => [text(name + (part === "value" ? unit : ` ${part}`)), ...cells.map((cell) => number(cell.dataset[part]))]);
-    return !parts.includes("low") && cells.some(remark) ? [...figures, [`${name} remark`, ...cells.map(remark)].map(text)] : figures;
-  });
-  return columns[0].map((_, line) => `${columns.map((column) => column[line]).join(",")}\n`).join("");
-}
-
-// A word finds the rows that have it whole, so "AT" leaves out FAT. Only where none has does a word's start count.
-function rowsWith(word, rows) {
-  const [key, value] = word.replace(/^--/, "").split(/=(.*)/);
-  const numeric = (text) => text.split("/").map(Number).reduce((a, b) => a / b);
-  const setting = (own) => {
-    const [ownKey, ownValue] = own.split(/=(.*)/);
-    return ownKey === key.replaceAll("-", "_") && (!value || ownValue === value || numeric(ownValue) === numeric(value));
-  };
-  const tests = value === undefined
-    ? [(own) => own === word, (own) => own.endsWith(`=${word}`), (own) => own.startsWith(word) && !own.includes("="), (own) => word.length > 2 && own.includes(word)]
-    : [(own) => own === word || (own.includes("=") && setting(own))];
-  return tests.map((test) => rows.filter((row) => row.words.some(test))).find((found) => found.length) ?? [];
-}
-
-function drawHistory(figure, { style, history }) {
-  figure.replaceChildren();
-  const clean = { name: "Clean", points: history.val_clean };
-  const robust = { name: "Robust", style, points: history.val_robust };
-  for (const [y, height, lines] of [
-    ["Validation accuracy (%): clean (grey) and robust", 220, [clean, robust]],
-    ["Training loss", 150, [{ name: "Loss", style, points: history.loss }]],
-  ]) {
-    const series = lines.filter((line) => line.points.length);
-    if (series.length) PLOTS.lines(figure, { x: "Epoch", y, series }, height);
-  }
-  add(figure, "p", { className: "readout" });
-}
-
-function drawPlot(area, plot, { titled = true, file = plot.file } = {}) {
-  const titles = [...new Set(plot.series.map((one) => one.panel))];
-  const figure = add(area, "figure", { className: plot.kind + (titles.length > 1 ? " panelled" : "") });
-  if (titled) add(figure, "h3", { textContent: plot.title });
-  const grid = add(figure, "div", { className: "panels" });
-  titles.map((title) => [title, add(grid, "div")]).forEach(([title, panel]) => {
-    const own = { ...plot, scaledTo: plot.series, series: plot.series.filter((one) => one.panel === title), y: title || plot.y };
-    PLOTS[plot.kind](panel, own, title ? 250 : undefined);
-  });
-  add(figure, "p", { className: "readout" });
-  if (plot.kind !== "intervals") {
-    const legend = add(figure, "p", { className: "legend" });
-    plot.series.forEach((one) => legendItem(legend, one));
-  }
-  const moved = figure.querySelector(".tether") ? " A point that would cover another is moved, and tied to its place." : "";
-  const caption = add(figure, "figcaption", { textContent: `${titles.length > 1 ? `${plot.y}. ` : ""}${plot.caption}${moved} ` });
-  if (file) add(caption, "a", { href: file, textContent: "PDF" });
-}
-
-// A section's view is its controls: the filter, the baseline, each table's sorted column and the open rows.
-function setUp(section, { rows = [], plots = [], against = {}, baseline } = {}) {
-  const [ranking, filter, picker, differences] = [".ranking", "input", "select", ".against"].map((part) => section.querySelector(part));
-  const tables = new Map(all(section, "template").map((own) => [own.dataset.baseline, own.innerHTML]));
-  tables.set(baseline, differences?.innerHTML);
-  const asked = plots.find((plot) => plot.kind === "intervals");
-  let tabled = baseline;
-
-  rows.forEach((row, place) => {
-    const body = ranking.tBodies[place];
-    const [line, about] = body.rows;
-    Object.assign(row, { body, about });
-    body.style.setProperty("--colour", row.style[0]);
-    line.addEventListener("click", () => (open(row, about.hidden), remember(section)));
-  });
-
-  function open(row, wanted) {
-    row.about.hidden = !wanted;
-    row.body.querySelector(".open").setAttribute("aria-expanded", wanted);
-    if (wanted && !row.body.hidden) drawHistory(row.about.querySelector("figure"), row);
-  }
-
-  function drawPlots(shown) {
-    const [top, area] = [".asked", ".plots"].map((part) => section.querySelector(part));
-    [top, area].forEach((part) => part.replaceChildren());
-    if (asked) drawPlot(top, { ...asked, series: asked.series.slice(0, MOST_INTERVALS) }, { titled: false });
-    const picked = against[tabled];
-    const repeats = tabled === baseline && picked?.file === asked?.file && asked?.series.length <= MOST_INTERVALS;
-    for (const plot of [...(picked && !repeats ? [picked] : []), ...plots.filter((own) => own.kind !== "intervals")]) {
-      const series = plot.series.filter((one) => shown.has(one.row));
-      if (series.length) drawPlot(area, { ...plot, series }, plot === picked && tabled !== baseline ? { file: null } : {});
+// One section of the page. Its view is the filter, the baseline, each table's sorted column and the open rows.
+class Section {
+  constructor(element, board = { rows: [] }) {
+    this.element = element;
+    this.board = board;
+    this.filter = element.querySelector("input");
+    this.picker = element.querySelector("select");
+    this.baseline = board.baseline;
+    const lines = all(element, ".ranking > tbody");
+    this.rows = board.rows.map((row, place) => ({ ...row, line: lines[place], details: lines[place].rows[1] }));
+    for (const row of this.rows) {
+      row.line.style.setProperty("--colour", row.colour);
+      row.line.rows[0].addEventListener("click", () => {
+        this.setOpen(row, row.details.hidden);
+        storeInAddress(element);
+      });
     }
+    this.tablesByBaseline = new Map(all(element, "template").map((table) => [table.dataset.baseline, table.innerHTML]));
+    this.tablesByBaseline.set(board.baseline, element.querySelector(".against")?.innerHTML);
+    element.addEventListener("input", () => {
+      this.redraw();
+      storeInAddress(element);
+    });
+    // A finger that moves is scrolling, so only its tap counts as pointing.
+    element.addEventListener("pointermove", (event) => event.pointerType === "mouse" && this.point(event));
+    element.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && this.point(event));
+    for (const type of ["click", "focusin"]) element.addEventListener(type, (event) => this.point(event));
   }
 
-  function refresh() {
-    if (!filter) return;
-    if (picker && picker.value !== tabled) differences.innerHTML = tables.get((tabled = picker.value));
-    const words = filter.value.toLowerCase().replace(/\s*=\s*/g, "=").split(/[\s,+()]+/).filter(Boolean);
-    const found = words.map((word) => new Set(rowsWith(word, rows)));
-    const shown = new Set(rows.filter((row) => found.every((own) => own.has(row))).map((row) => row.row));
-    all(section, "tbody[data-row]").forEach((body) => (body.hidden = !body.dataset.row.split(" ").some((id) => shown.has(id))));
-    section.querySelector("output").value = words.length ? `${shown.size} of ${rows.length} rows` : "";
-    rows.forEach((row) => open(row, !row.about.hidden));
-    drawPlots(shown);
+  setOpen(row, open) {
+    row.details.hidden = !open;
+    row.line.querySelector(".open").setAttribute("aria-expanded", open);
+    const area = row.details.querySelector(".history");
+    area.replaceChildren();
+    if (open && !row.line.hidden) drawPlot(area, row.history);
   }
 
-  function view() {
-    const sorts = all(section, "table").map((table, index) => [table.querySelector("[aria-sort]"), index]);
-    return [
-      ...(filter?.value ? [["filter", filter.value]] : []),
-      ...(tabled !== baseline ? [["baseline", tabled]] : []),
-      ...sorts.filter(([sorted]) => sorted).map(([sorted, index]) => [sorted.getAttribute("aria-sort") + (index || ""), sorted.cellIndex]),
-      ...rows.filter((row) => !row.about.hidden).map((row) => ["row", row.row]),
-    ];
+  switchBaseline(id) {
+    const box = this.element.querySelector(".against");
+    const sort = sortOf(box.querySelector("table"));
+    this.baseline = id;
+    box.innerHTML = this.tablesByBaseline.get(id);
+    sortTable(box.querySelector("table"), ...sort);
   }
 
-  function restore(given) {
-    if (filter) filter.value = given.get("filter") ?? "";
-    if (picker) picker.value = tables.has(given.get("baseline")) ? given.get("baseline") : baseline;
-    rows.forEach((row) => (row.about.hidden = !given.getAll("row").includes(row.row)));
-    refresh();
-    all(section, "table").forEach((table, index) => {
-      const order = given.has(`ascending${index || ""}`) ? "ascending" : "descending";
-      sortTable(table, given.get(order + (index || "")), order);
+  redraw() {
+    if (!this.filter) return;
+    this.element.classList.remove("focused");
+    if (this.picker && this.picker.value !== this.baseline) this.switchBaseline(this.picker.value);
+    const shown = new Set(filteredRows(this.filter.value, this.rows).map((row) => row.id));
+    for (const line of all(this.element, "tbody[data-row]")) line.hidden = !line.dataset.row.split(" ").some((id) => shown.has(id));
+    this.element.querySelector("output").value = this.filter.value.trim() ? `${shown.size} of ${this.rows.length} rows` : "";
+    for (const row of this.rows) this.setOpen(row, !row.details.hidden);
+    this.drawPlots((series) => shown.has(series.row));
+  }
+
+  drawPlots(isShown) {
+    const [top, middle, bottom] = [".asked", ".plots", ".tuning"].map((area) => this.element.querySelector(area));
+    for (const area of [top, middle, bottom]) area.replaceChildren();
+    const { planned, against, baseline, accuracies, tuning } = this.board;
+    const asked = planned ?? against[baseline];
+    drawPlot(top, asked, (_, index) => index < MOST_INTERVALS);
+    const picked = against[this.baseline];
+    if (picked !== asked || asked?.panels[0].series.length > MOST_INTERVALS) drawPlot(middle, picked, isShown);
+    for (const plot of accuracies) drawPlot(middle, plot, isShown);
+    drawPlot(bottom, tuning, isShown);
+  }
+
+  // Lights up the rows that are pointed at, in every table and plot, and shows what a plot reads there.
+  point({ target, clientX, clientY, type }) {
+    const svg = target.closest(".panels > div > svg");
+    let found = [];
+    if (type === "focusin" && target.targets) found = [{ group: target, spot: target.targets[0][0] }];
+    else if (svg) found = nearestSpots(svg, clientX, clientY);
+    for (const readout of all(this.element, ".readout")) readout.hidden = true;
+    if (found.length) showReadings(found);
+
+    const pointed = found.length ? found.map((one) => one.group) : [target.closest("[data-row]")];
+    const ids = pointed.flatMap((node) => node?.dataset.row?.split(" ") ?? []);
+    this.element.classList.toggle("focused", ids.length > 0);
+    for (const node of all(this.element, "[data-row]")) node.classList.toggle("lit", ids.includes(node.dataset.row));
+  }
+
+  // Returns the view as pairs of a key and a value. A sort's key is its order and, after the first table, the table's place.
+  view() {
+    const pairs = [];
+    if (this.filter?.value) pairs.push(["filter", this.filter.value]);
+    if (this.baseline !== this.board.baseline) pairs.push(["baseline", this.baseline]);
+    all(this.element, "table").forEach((table, place) => {
+      const [column, order] = sortOf(table);
+      if (order) pairs.push([`${order}${place || ""}`, column]);
+    });
+    return [...pairs, ...this.rows.filter((row) => !row.details.hidden).map((row) => ["row", row.id])];
+  }
+
+  restore(view) {
+    if (this.filter) this.filter.value = view.get("filter") ?? "";
+    if (this.picker) this.picker.value = this.tablesByBaseline.has(view.get("baseline")) ? view.get("baseline") : this.board.baseline;
+    for (const row of this.rows) row.details.hidden = !view.getAll("row").includes(row.id);
+    this.redraw();
+    all(this.element, "table").forEach((table, place) => {
+      const order = view.has(`ascending${place || ""}`) ? "ascending" : "descending";
+      sortTable(table, view.get(`${order}${place || ""}`), order);
     });
   }
-
-  function highlight({ target, clientX, clientY, type }) {
-    const near = type === "focusin" ? target.closest(".series")?.spots?.[0] : nearestSpot(target.closest("svg"), clientX, clientY);
-    const ids = (near?.group ?? target.closest("[data-row]"))?.dataset.row?.split(" ") ?? [];
-    if (!near && String(ids) === section.lit) return;
-    section.lit = near ? null : String(ids);
-    section.classList.toggle("focused", ids.length > 0);
-    all(section, "[data-row]").forEach((node) => node.classList.toggle("lit", ids.includes(node.dataset.row)));
-    all(section, ".readout").forEach((node) => (node.textContent = node.parentNode.contains(target) && near ? near.reading : ""));
-  }
-
-  for (const control of [filter, picker]) control?.addEventListener("input", () => (refresh(), remember(section)));
-  for (const kind of ["pointermove", "pointerdown", "focusin"]) section.addEventListener(kind, highlight);
-  return { section, view, restore, refresh };
 }
 
-const sections = all(document, "section").map((section, index) => setUp(section, data.boards[index]));
+const sections = all(document, "section").map((element, place) => new Section(element, boards[place]));
 
-// The address holds every section's view. Those of the others than `current` carry their section's id.
+// Returns an address that holds every section's view. The keys of other sections than `current` begin with their id.
 function address(current, extra = []) {
-  const prefixed = ({ section, view }) => view().map(([key, value]) => [section === current ? key : `${section.id}.${key}`, value]);
-  const query = String(new URLSearchParams([...sections.flatMap(prefixed), ...extra]));
-  return new URL(`#${current.id}${query && "?"}${query}`, location.href).href;
+  const pairs = sections.flatMap((section) => {
+    const prefix = section.element === current ? "" : `${section.element.id}.`;
+    return section.view().map(([key, value]) => [prefix + key, value]);
+  });
+  const query = String(new URLSearchParams([...pairs, ...extra]));
+  return new URL(query ? `#${current.id}?${query}` : `#${current.id}`, location.href).href;
 }
 
-function remember(section) {
-  history.replaceState(null, "", address(section));
+function storeInAddress(current) {
+  history.replaceState(null, "", address(current));
 }
 
 function followAddress(scroll) {
   const [id, query] = location.hash.slice(1).split("?");
-  const given = [...new URLSearchParams(query)].map(([key, value]) => [...(key.includes(".") ? key.split(".") : [id, key]), value]);
-  for (const { section, restore } of sections) restore(new URLSearchParams(given.filter(([own]) => own === section.id).map((own) => own.slice(1))));
-  const [section, at] = [document.getElementById(id), new URLSearchParams(query).get("at")];
-  const rows = section ? all(section, ".ranking > tbody") : [];
-  if (scroll) (rows.find((body) => body.dataset.row === at) ?? section?.querySelector('[aria-expanded="true"]') ?? section)?.scrollIntoView();
+  const given = new URLSearchParams(query);
+  for (const section of sections) {
+    const prefix = section.element.id === id ? "" : `${section.element.id}.`;
+    const pairs = [...given].filter(([key]) => key.startsWith(prefix));
+    section.restore(new URLSearchParams(pairs.map(([key, value]) => [key.slice(prefix.length), value])));
+  }
+  const current = sections.find((section) => section.element.id === id);
+  if (scroll && current) {
+    const row = current.rows.find((one) => one.id === given.get("at")) ?? current.rows.find((one) => !one.details.hidden);
+    (row?.line ?? current.element).scrollIntoView();
+  }
 }
 
 const COPIES = {
-  latex: (button) => asLatex(button.closest(".table")),
-  csv: (button) => asCsv(button.closest(".table")),
+  latex: (button) => tableText(button.closest(".table").querySelector("table"), "latex"),
+  csv: (button) => tableText(button.closest(".table").querySelector("table"), "csv"),
   commands: (button) => `${button.closest(".about").querySelector("pre").textContent}\n`,
   link: (button) => address(button.closest("section")),
   row: (button) => address(button.closest("section"), [["at", button.closest("tbody").dataset.row]]),
@@ -256,14 +208,21 @@ document.addEventListener("click", (event) => {
     section.scrollIntoView();
   }
   if (heading) {
-    const first = heading.matches(".number") && heading.cellIndex > 0 ? "descending" : "ascending";
-    sortTable(heading.closest("table"), heading.cellIndex, { ascending: "descending", descending: "ascending" }[heading.getAttribute("aria-sort")] ?? first);
-    remember(heading.closest("section"));
+    const firstOrder = heading.matches(".number") && heading.cellIndex > 0 ? "descending" : "ascending";
+    const reversed = { ascending: "descending", descending: "ascending" }[heading.getAttribute("aria-sort")];
+    sortTable(heading.closest("table"), heading.cellIndex, reversed ?? firstOrder);
+    storeInAddress(heading.closest("section"));
   }
 });
 
-followAddress(performance.getEntriesByType("navigation")[0]?.type === "navigate"); // else the browser restores the place
+// After a reload or the back button, the browser restores the scrolled place, and may refill the controls.
+followAddress(performance.getEntriesByType("navigation")[0]?.type === "navigate");
 addEventListener("hashchange", () => followAddress(true));
-addEventListener("pageshow", () => sections.forEach(({ refresh }) => refresh())); // the browser may have refilled the controls
-let width = innerWidth;
-addEventListener("resize", () => width !== (width = innerWidth) && sections.forEach(({ refresh }) => refresh()));
+addEventListener("pageshow", () => sections.forEach((section) => section.redraw()));
+
+// A phone's height changes as it scrolls, and only the width matters to the plots.
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (drawnWidth !== innerWidth) sections.forEach((section) => section.redraw());
+  drawnWidth = innerWidth;
+});

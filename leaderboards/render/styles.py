@@ -1,0 +1,54 @@
+"""The colour, dashes and mark of each row, which are the same in every plot."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bench.leaderboards.boards import Board
+from bench.leaderboards.render.chart import Style
+from bench.leaderboards.rows import Row
+from bench.methods import OUTER_OPTIMIZERS
+
+Styles = dict[Row, Style]
+GREY = Style("#808a96")
+_COLOURS = [
+    "#2f74d0",
+    "#e07b12",
+    "#1a9c6b",
+    "#c9479a",
+    "#8461d6",
+    "#b39500",
+    "#12a3b8",
+    "#d6453d",
+    "#8a6a4f",
+    "#6b9e1f",
+]
+# Dashes and marks tell rows apart in black and white too.
+_VARIANTS = [
+    GREY,
+    replace(GREY, dashes=(3.5, 2), corners=4, angle=45),
+    replace(GREY, dashes=(1, 2), corners=4),
+    replace(GREY, dashes=(5, 2, 1, 2), corners=3),
+    replace(GREY, dashes=(8, 3), corners=3, angle=180),
+    replace(GREY, dashes=(5, 2, 1, 2, 1, 2), corners=5),
+]
+
+
+def row_styles(boards: Sequence[Board]) -> Styles:
+    """A recipe looks the same on every board, whatever its rank. Rows that differ in their optimiser share a colour."""
+    families = {}
+    for board in boards:
+        seen: Counter[tuple[str, str]] = Counter()
+        for row in sorted(board.rows, key=lambda row: row.label):
+            families[row] = (not row.runs, row.method, seen[row.method, row.outer])
+            seen[row.method, row.outer] += 1
+    places = {family: place for place, family in enumerate(sorted(set(families.values())))}
+    usual_outer = next(iter(OUTER_OPTIMIZERS.values())).title
+    outers = [usual_outer, *sorted({row.outer for row in families} - {usual_outer, ""})]
+
+    styles = {}
+    for row, family in families.items():
+        times_round, colour = divmod(places[family], len(_COLOURS))
+        variant = times_round * len(outers) + outers.index(row.outer or usual_outer)
+        styles[row] = replace(_VARIANTS[variant % len(_VARIANTS)], colour=_COLOURS[colour])
+    return styles
