@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from bench.methods import method_named
 from bench.plugins.naming import plugin_in
 
 _LONGEST_SLUG = 60
@@ -32,10 +31,6 @@ def digest(*parts: str | float) -> str:
 def radius(eps: float) -> str:
     levels = eps * 255
     return f"{round(levels)}/255" if 0 < eps < 1 and math.isclose(levels, round(levels)) else f"{eps:g}"
-
-
-def method_name(spec: str) -> str:
-    return method_named(spec).title
 
 
 def setting(key: str, value: Any) -> str:
