@@ -140,7 +140,7 @@ def _show_remarks(result: Result, console: Console) -> None:
     for key, notes in result.notes.items():
         console.print(f"{_title(key, result)}: {' '.join(notes)}", soft_wrap=True)
     for key, refused in result.refused.items():
-        if refused:
+        if refused and key not in {flag.attack for flag in result.flags}:
             console.print(f"{key}: {counted(refused, 'point')} refused, outside the threat.", soft_wrap=True)
     if result.data.note:
         console.print(f"Data: {result.data.note}", soft_wrap=True)

@@ -20,6 +20,7 @@ from bench.evaluation.target import Target
 from bench.records.result import Flag
 from bench.threats import DEFAULT_NORM, make_threat
 from bench.threats.tensors import per_example
+from bench.wording import counted
 
 
 class Measurement:
@@ -193,8 +194,8 @@ class Measurement:
             self.seconds[stage.key] = _total(batches, "seconds")
             if batches and not any("failure" in batch.details for batch in batches):
                 refused = 0 if attack.trusted else int(_total(batches, "refused"))
-                remark = f", with {refused:,} points refused" if refused else ""
-                self.progress.note(f"{stage.key}: {outcome.percent:.2f}% ({self.seconds[stage.key]:.1f} s){remark}")
+                found = f"{counted(refused, 'point')} refused" if refused else f"{outcome.percent:.2f}%"
+                self.progress.note(f"{stage.key}: {found} ({self.seconds[stage.key]:.1f} s)")
 
         self.seconds[attack.key] = _total(saved, "seconds")
         self.findings[attack.key] = findings = attack.findings([batch.details for batch in saved], outcomes)

@@ -38,7 +38,7 @@ def plot_examples(measurement: Measurement, result: Result, path: Path) -> None:
     magnifications = (0.5 / (points - x).flatten(1).abs().amax(1)).tolist()
     changes = []
     for distance, magnification in zip(distances, magnifications, strict=True):
-        digits = 0 if magnification >= 10 else 1
+        digits = 0 if round(magnification, 1) >= 10 else 1
         changes.append(f"{radius_like(distance, result.threat.eps)}, ×{magnification:.{digits}f}")
     rows = {
         "clean": (x, clean),
@@ -54,8 +54,8 @@ def result_plot(result: Result, path: Path) -> Iterator[Axes]:
     figure, ((panel,),) = panels(rows=1, columns=1, width=7, height=4.2)
     yield panel
     panel.legend(frameon=False)
-    if result.flags:
-        codes = ", ".join(flag.code for flag in result.flags)
+    # A flag on one added attack says nothing about what is plotted.
+    if codes := ", ".join(flag.code for flag in result.flags if not flag.attack):
         panel.set_title(f"Flagged: {codes}", color="red", size=9, wrap=True)
     save_figure(path, figure, f"{result.name} on {result.examples:,} examples of {result.data.name}")
 
