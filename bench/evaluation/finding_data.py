@@ -27,7 +27,10 @@ def with_data_of_run(
     if not (run and run.data_source):
         raise UsageError("This model does not say what data it is for. Pass --data, such as --data cifar10.")
     if run.lacks_test_data and not (settings.labels or settings.test_split):
-        raise UsageError(f"{run.data_source} has only training data. Name the test data with --data.")
+        raise UsageError(
+            f"Training found no test split in {run.data_source}. Name the test data with --data, "
+            "or its split with --test-split."
+        )
     data = run.data_source
     if dataset_name(data) is None:
         data = str(consented_data(run, data, checkpoint, settings.trust_code))

@@ -62,7 +62,7 @@ def test_points_outside_the_ball_do_not_count(norm, spec, notes):
     model = linear(2)
     result = bench.evaluate(model, *examples(model), norm=norm, eps=EPS[norm], suite="pgd", attack=spec, progress=notes)
     assert result.accuracy[spec] == 100
-    assert "left the ball on 40 examples" in notes.text
+    assert "40 points refused" in notes.text
 
 
 @pytest.mark.parametrize(
