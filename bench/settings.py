@@ -1,26 +1,22 @@
 """Settings as users type them. One table of fields serves the flags, TOML files and Python keywords."""
 
 import dataclasses
-import re
 import shlex
 import tomllib
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from bench.errors import UsageError
-from bench.norms import NORMS, norm_named
 from bench.plugins.naming import fraction, is_own, plugin_from, plugin_in
 from bench.records.paths import portable, with_paths
 from bench.records.run import Invocation
+from bench.threats.threat import spelled_number
 from bench.wording import guess_or_choices
 
 Parser = Callable[[Any], Any]
 TRANSFER = "transfer:"
 _T = TypeVar("_T")
-# Unquoted, TOML would take `method.share` for a table, and refuse it beside `method`.
-_PARAMETER_KEY = re.compile(r"(?mi)^([ \t]*)((?:method|inner|outer|attack|augment|optimizer|schedule)\.\w+)(?=\s*=)")
 
 
 def setting(
@@ -33,15 +29,17 @@ def setting(
     path: bool = False,
     affects: Literal["outcome", "scope", "nothing"] = "outcome",
 ) -> Any:
-    """`path`: its value may name a file or folder. `affects`: a setting of "scope" only chooses which work is done,
-    and one of "nothing" is no part of the work's identity.
+    """Declare a field of a settings class. It becomes a flag, a TOML key and a Python keyword.
+
+    With `path`, its value may name a file or a folder. A setting that `affects` the "scope" only chooses which work is
+    done, and one that affects "nothing" is no part of the work's identity.
     """
     metadata = dict(parse=parse, help=help, group=group, repeatable=repeatable, path=path, affects=affects)  # noqa: C408
     return dataclasses.field(default=default, metadata=metadata)
 
 
 def number(low: float = 0, high: float = 1e30, *, above: bool = False) -> Parser:
-    """A decimal or a fraction such as 8/255, from `low` (or `above` it) to `high`."""
+    """Make a parser for a decimal or a fraction such as 8/255, from `low` (or `above` it) to `high`."""
 
     def parse(value: Any) -> float:
         try:
@@ -87,16 +85,12 @@ def text(value: Any) -> str:
 
 
 def name_or_plugin(*names: str, **aliases: str) -> Parser:
-    """One of `names`, or the user's own function."""
+    """Make a parser for one of `names`, or for the user's own function."""
     return lambda value: plugin_from(value) if is_own(value) else choice(*names, **aliases)(value)
 
 
-def norm_name(value: Any) -> str:
-    return norm_named(value).name
-
-
 def field_name(key: str) -> str:
-    """After a dot comes a parameter of the user's function, whose case is theirs."""
+    """Spell a key as its field. After a dot comes a parameter of the user's function, which keeps its case."""
     name, dot, parameter = key.strip().replace("-", "_").partition(".")
     return name.lower() + dot + parameter
 
@@ -123,13 +117,15 @@ def parse_settings(kind: type[_T], given: Mapping[str, Any]) -> _T:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(_PARAMETER_KEY.sub(r'\1"\2"', path.read_text(encoding="utf-8-sig")))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "Text and fractions need quotes, as in eps = \"8/255\", and Windows paths single ones: 'C:\\data'."
+        if "overwrite" in str(error):
+            hint = 'Give each key once, and quote one that has a dot, as in "method.share" = 0.3.'
         raise UsageError(f"{path} is not valid TOML: {error}. {hint}") from None
 
 
@@ -140,45 +136,18 @@ def by_field_name(table: Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
-def radius_and_step(norm: str, eps: float | None, step: float | None) -> tuple[float, float]:
-    """Fill in the defaults; given only a radius, the step keeps its ratio to it."""
-    usual = NORMS[norm]
-    eps = usual.eps if eps is None else eps
-    for name, size in [("radius", eps), ("step", step or 0)]:
-        if size > usual.largest_radius:
-            raise UsageError(
-                f"Pixels lie in [0, 1], so an {usual.symbol} {name} of {size:g} is too large: "
-                f"did you mean {size:g}/255?"
-            )
-    return eps, usual.step * (eps / usual.eps) if step is None else step
-
-
-def radius_warning(norm: str, eps: float) -> str | None:
-    usual = NORMS[norm]
-    if eps < usual.largest_radius / 2:
-        return None
-    return (
-        f"Warning: an {usual.symbol} radius of {spelled(eps)} can paint any image grey. "
-        f"The usual one is {spelled(usual.eps)}."
-    )
-
-
 def spelled(value: Any) -> str:
-    """A value as a user would type it, so that it parses back to itself."""
-    if isinstance(value, float) and abs(value) < 1000 and len(repr(value)) > 10:
-        levels = Fraction(value * 255).limit_denominator(100)
-        if float(levels) / 255 == value:
-            return f"{float(levels):g}/255"
-    return str(value)
+    """Write a value as a user would type it, so that it parses back to itself."""
+    return spelled_number(value) if isinstance(value, float) else str(value)
 
 
 def radius_like(radius: float, eps: float) -> str:
-    """To three digits, in 255ths if that is how `eps` is written."""
+    """Write a radius with three digits, in 255ths if that is how `eps` is written."""
     return f"{255 * radius:.3g}/255" if radius and "/" in spelled(eps) else f"{radius:.3g}"
 
 
 def invocation_of(kind: Any, settings: Mapping[str, Any], run: Path | None = None) -> Invocation:
-    """The flags that give these settings of `kind`, with the paths in them as they may be stored."""
+    """Return the flags that give these settings of `kind`, with the paths in them as they may be stored."""
     given = {name: value for name, value in settings.items() if value is not None and value is not False}
     paths = {field.name for field in dataclasses.fields(kind) if field.metadata["path"]}
     files = [portable(str(file), run) for name, value in given.items() for file in named_files(value, name in paths)]
@@ -190,13 +159,13 @@ def invocation_of(kind: Any, settings: Mapping[str, Any], run: Path | None = Non
 
 
 def named_files(value: Any, is_path: bool) -> list[Path]:
-    """The files and folders on this machine that a setting's value names: code, data or weights."""
+    """List the files and folders on this machine that a setting's value names: code, data or weights."""
     found = []
     for item in value if isinstance(value, tuple) else [value]:
         if plugin := plugin_in(item):
             found += [plugin.location] * plugin.is_file
         elif is_path:
-            found.append(str(item).removeprefix(TRANSFER))
+            found.append(str(getattr(item, "file", item)).removeprefix(TRANSFER))  # Columns may follow a table.
     return [Path(path) for path in found if Path(path).expanduser().exists()]
 
 

@@ -103,6 +103,8 @@ class Contrast:
         # More tuning can only raise a row, so each row's headroom widens one end of the interval.
         low = max(centre - math.hypot(self._half, control.headroom), -1)
         high = min(centre + math.hypot(self._half, treated.headroom), 1)
+        self._headroom = control.headroom if total > 0 else treated.headroom  # This end faces zero.
+        self._most_headroom = max(treated.headroom, control.headroom)
         self.without_headroom = (100 * max(centre - self._half, -1), 100 * min(centre + self._half, 1))
         self.difference = Difference(100 * total / n, 100 * low, 100 * high, min(treated.size, control.size))
 
@@ -121,6 +123,10 @@ class Contrast:
             for seeds, examples in list(filter(None, alone)) or enough[:1]
         ]
 
+    def headroom_outweighs(self, seeds: int) -> bool:
+        """Return whether a row's headroom is a larger doubt than all the noise that this many seeds would leave."""
+        return self._most_headroom > self._margin_and_error(max(seeds / self.seeds, 1), 1)[0]
+
     def _seed_part(self, noise: SeedNoise | None) -> float:
         """What seeds add to the squared margin. The examples' variance holds the residual already."""
         if noise is None:
@@ -128,12 +134,16 @@ class Contrast:
         return _student_point(self._seed_rate, noise.degrees) ** 2 * noise.variance - self._z**2 * noise.residual
 
     def _detectable(self, seed_growth: float, example_growth: float) -> float:
+        margin, standard_error = self._margin_and_error(seed_growth, example_growth)
+        return math.hypot(margin, self._headroom) + _POWER_Z * standard_error
+
+    def _margin_and_error(self, seed_growth: float, example_growth: float) -> tuple[float, float]:
         noise = self._noise or SeedNoise(0, 0, 1)
         of_examples = max(self._example_variance - noise.residual, 0) / example_growth + self._luck
         of_seeds = (max(noise.variance - noise.residual, 0) + noise.residual / example_growth) / seed_growth
         degrees = noise.degrees * (self.seeds * seed_growth - 1) / max(self.seeds - 1, 1)
         t = _student_point(self._seed_rate, max(degrees, 1))
-        return math.sqrt(self._z**2 * of_examples + t**2 * of_seeds) + _POWER_Z * math.sqrt(of_examples + of_seeds)
+        return math.sqrt(self._z**2 * of_examples + t**2 * of_seeds), math.sqrt(of_examples + of_seeds)
 
 
 def least_gap(examples: int, planned: int = 1) -> float:

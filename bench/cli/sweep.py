@@ -18,6 +18,7 @@ from bench.wording import duration
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from bench.leaderboards.comparisons import Comparison
     from bench.sweep.runner import SweepReport
 
 
@@ -26,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_running_arguments(parser, "runs/NAME")
     overrides: Any = parser.add_argument_group("replace the sweep's settings")
     overrides.add_argument("--seeds", nargs="+", action="extend", metavar="S", help="the seeds themselves, as in 0,1,2")
+    overrides.add_argument("--trials", metavar="N", help="the number of settings that each row tries")
     add_settings(overrides, TrainSettings, TRAINING_OVERRIDES)
     add_settings(overrides, EvalSettings, EVALUATION_OVERRIDES)
     part = parser.add_argument_group("run a part of the grid")
@@ -35,7 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def add_running_arguments(parser: ArgumentParser, out: str) -> None:
     parser.add_argument("--out", metavar="DIR", help=f"the folder for the runs and the leaderboard ({out})")
-    parser.add_argument("--dry-run", action="store_true", help="list the cells and estimate the time; run nothing")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="list the cells and estimate the time. It trains nothing, but imports the code that the settings name",
+    )
     parser.add_argument("--workers", metavar="N", help="cells at a time on each GPU, or on the CPU (a file's, or 1)")
     parser.add_argument(
         "--slurm",
@@ -47,7 +53,7 @@ def add_running_arguments(parser: ArgumentParser, out: str) -> None:
 
 
 def run(args: Namespace) -> int:
-    given = {name: getattr(args, name) for name in (*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES)}
+    given = {name: getattr(args, name) for name in (*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES, "trials")}
     for name in (*FILTERS, "seeds"):
         if words := getattr(args, name):
             given[name] = [part for word in words for part in word.split(",") if part.strip()]
@@ -63,17 +69,20 @@ def sweep_and_show(source: str, out: str | None, as_json: bool, *, dry_run: bool
     with reporting() as progress:
         report = run_sweep(source, out, dry_run=dry_run, progress=progress, **given)
 
-    def with_more_seeds(count: int) -> str:
-        flags = given | {"out": out, "seeds": ",".join(map(str, range(count)))}
+    def typed_with(seeds: int, trials: int | None) -> str:
+        flags = given | {"out": out, "seeds": ",".join(map(str, range(seeds)))} | ({"trials": trials} if trials else {})
         return typed_again(["bench", "sweep", source], flags)
 
-    show_report(report, as_json, dry_run, with_more_seeds)
+    show_report(report, as_json, dry_run, typed_with)
     if as_json:
         print_json(report.to_dict())
     return 1 if report.failed else 0
 
 
-def show_report(report: SweepReport, as_json: bool, dry_run: bool, with_more_seeds: Callable[[int], str]) -> None:
+def show_report(
+    report: SweepReport, as_json: bool, dry_run: bool, typed_with: Callable[[int, int | None], str]
+) -> None:
+    """`typed_with` gives the same command with other numbers of seeds and trials."""
     from bench.cli.console import output_console
     from bench.cli.leaderboard import show
 
@@ -81,7 +90,7 @@ def show_report(report: SweepReport, as_json: bool, dry_run: bool, with_more_see
     if dry_run:
         _show_cells(report, console)
     elif report.versus:
-        _show_answers(report, console, with_more_seeds)
+        _show_answers(report, console, typed_with)
     elif report.leaderboard:
         show(report.leaderboard, console)
     if report.failed:
@@ -91,7 +100,9 @@ def show_report(report: SweepReport, as_json: bool, dry_run: bool, with_more_see
 def typed_again(words: list[str], flags: dict[str, Any]) -> str:
     if (options := flags.get("slurm")) is not None:
         flags |= {"slurm": [name if value is True else f"{name}={value}" for name, value in options.items()] or True}
-    return command_line(words, {name: tuple(own) if isinstance(own, list) else own for name, own in flags.items()})
+    return command_line(
+        words, {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
+    )
 
 
 def sbatch_options(args: Namespace) -> dict[str, str | bool] | None:
@@ -130,20 +141,33 @@ def _show_cells(report: SweepReport, console: Console) -> None:
         )
 
 
-def _show_answers(report: SweepReport, console: Console, with_more_seeds: Callable[[int], str]) -> None:
+def _show_answers(report: SweepReport, console: Console, typed_with: Callable[[int, int | None], str]) -> None:
+    assert report.versus
+    lines = ["", *(f"Warning: {warning}" for warning in report.versus.warnings)]
+    lines += [comparison.sentence for comparison in report.versus.comparisons]
+    lines += _next_steps(report.versus.comparisons, typed_with)
+    if report.leaderboard:
+        lines.append(f"The page: {report.out / 'leaderboard' / 'index.html'}")
+    console.print("\n".join(lines), soft_wrap=True)
+
+
+def _next_steps(comparisons: list[Comparison], typed_with: Callable[[int, int | None], str]) -> list[str]:
+    """Give the command that goes on with the open questions, with more trials or more seeds."""
     from bench.leaderboards.comparisons import UNDECIDED
     from bench.leaderboards.study import looks_up_to
 
-    assert report.versus
-    comparisons = report.versus.comparisons
-    lines = ["", *(f"Warning: {warning}" for warning in report.versus.warnings), *(own.sentence for own in comparisons)]
-    if still_open := [own for own in comparisons if own.verdict == UNDECIDED]:
-        enough = [need.seeds for own in still_open for need in own.needs if need.examples == own.contrast.examples]
-        lines += ["More seeds will narrow what is open, but hardly settle it without more test images."] * (not enough)
-        least = max(*enough, *(own.seeds + 1 for own in still_open), 0)
-        lines.append(f"Next: {with_more_seeds(next(look for look in looks_up_to(2 * least) if look >= least))}")
-    lines += [f"The page: {report.out / 'leaderboard' / 'index.html'}"] * bool(report.leaderboard)
-    console.print("\n".join(lines), soft_wrap=True)
+    if not (still_open := [pair for pair in comparisons if pair.verdict == UNDECIDED]):
+        return []
+    seeds = max(pair.seeds for pair in still_open)
+    held_by_tuning = [pair for pair in still_open if pair.needs_trials or pair.contrast.headroom_outweighs(seeds)]
+    if trials := [side.search.trials for pair in held_by_tuning for side in pair.sides if side.search]:
+        return [f"Next: {typed_with(seeds, 2 * max(trials))}"]
+    enough = [need.seeds for pair in still_open for need in pair.needs if need.examples == pair.contrast.examples]
+    least = max([*enough, seeds + 1])
+    command = f"Next: {typed_with(next(look for look in looks_up_to(2 * least) if look >= least), None)}"
+    if enough:
+        return [command]
+    return ["More seeds will narrow what is open, but hardly settle it without more test images.", command]
 
 
 def _show_failures(report: SweepReport, console: Console) -> None:

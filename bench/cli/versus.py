@@ -8,6 +8,7 @@ from bench.cli.flags import add_settings, given_settings
 from bench.cli.sweep import add_running_arguments, sbatch_options, show_report, typed_again
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
+from bench.sweep.ranges import range_in
 from bench.sweep.spec import EVALUATION_OVERRIDES, VersusSettings
 from bench.training.settings import TrainSettings
 
@@ -43,11 +44,12 @@ def run(args: Namespace) -> int:
             spec, Runner(spec, args.out, args.workers, sbatch_options(args), progress), dry_run=args.dry_run
         )
 
-    def with_more_seeds(seeds: int) -> str:
-        flags = given | {"tune": args.tune, "out": args.out, "workers": args.workers, "max_seeds": seeds}
+    def typed_with(seeds: int, trials: int | None) -> str:
+        flags = given | {"tune": args.tune, "out": args.out, "workers": args.workers}
+        flags |= {"trials": trials} if trials else {"max_seeds": seeds}
         return typed_again(["bench", "versus", *sides], flags | {"slurm": sbatch_options(args)})
 
-    show_report(report, args.json, args.dry_run, with_more_seeds)
+    show_report(report, args.json, args.dry_run, typed_with)
     if args.json:
         print_json((report.versus or report).to_dict())
     return 1 if report.failed else 0
@@ -55,6 +57,7 @@ def run(args: Namespace) -> int:
 
 def _range(word: str) -> tuple[str, list[str]]:
     name, _, listed = word.partition("=")
-    if not name.strip() or len(values := [value.strip() for value in listed.split(",") if value.strip()]) < 2:
-        raise UsageError(f"--tune takes a setting and two or more values, as in method.share=0.1,0.3,1, not {word!r}.")
+    values = [value.strip() for value in listed.split(",") if value.strip()]
+    if not name.strip() or (len(values) < 2 and not range_in(name, listed)):
+        raise UsageError(f"--tune takes a range or a list, as in lr=0.01:1 or method.share=0.1,0.3,1, not {word!r}.")
     return name, values

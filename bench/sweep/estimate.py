@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from bench.data.headers import SHAPES, dataset_name
@@ -14,8 +13,8 @@ from bench.records.run import Run
 from bench.suites import SUITES, attack_of
 from bench.sweep.cells import Cell
 from bench.sweep.job import DATA_SETTINGS, Job, alike, open_feed, open_test_data
+from bench.sweep.spelling import spelling
 from bench.sweep.workers import Allocation
-from bench.training.methods import method_row
 from bench.training.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -89,16 +88,14 @@ def epoch_passes(settings: TrainSettings, examples: int) -> float:
     """On average over the run, given the size of the whole training set."""
     examples = min(examples, settings.train_size or examples)
     held_out = min(examples, settings.held_out(examples))
-    # FT's steps fall along a parabola, whose mean is a third of its peak. NFT's simplifier counts as the classifier.
-    simplifying = {"ft": 2 * (settings.ft_steps or 0) / 3, "nft": 6}.get(method_row(settings.method).curriculum, 0)
-    training = settings.update_passes() + simplifying * (settings.ft_ratio or 0)
     validation = (_VALIDATION_PASSES if settings.eps else 1) * (2 if settings.ema else 1)
-    return (examples - held_out) * training + held_out * validation
+    return (examples - held_out) * settings.update_passes() + held_out * validation
 
 
 def relative_cost(settings: TrainSettings) -> tuple[str, float]:
     """A name for the cells that take equally long for a pass, and the passes of an epoch if the data were CIFAR."""
-    return f"{Path(settings.data).name} {settings.arch or settings.init}", round(epoch_passes(settings, 50_000))
+    names = spelling(settings)
+    return f"{names['data']} {names['arch'] or names['init']}", round(epoch_passes(settings, 50_000))
 
 
 def _evaluation_passes(cell: Cell, examples: Examples) -> float:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bench.data.settings import DataSettings
-from bench.errors import BenchError, Diverged, RunError
+from bench.errors import BenchError, Diverged, RunError, out_of_memory
 from bench.progress import SILENT, Progress
 from bench.records.identity import defining
 from bench.records.run import Run
-from bench.settings import radius_warning
 from bench.sweep.cells import Cell, stored_results
 from bench.sweep.status import Logged
+from bench.threats import make_threat
 from bench.training.settings import PLUGINS
 from bench.wording import cause
 
@@ -27,36 +27,40 @@ if TYPE_CHECKING:
     from bench.data.split import Dataset, Split
     from bench.training.feed import Feed
 
-DATA_SETTINGS = ("data", "data_dir", "init", *defining(DataSettings()))  # a pretrained network brings its image size
+DATA_SETTINGS = ("data", "data_dir", "init", *defining(DataSettings()))  # A pretrained network sets the image size.
 
 
 @dataclass(frozen=True)
 class Job:
     cell: Cell
-    evaluates: bool  # a trial on training images that it never saw, any other cell on the test data
+    evaluates: bool  # A trial is evaluated on training images that it never saw, and any other cell on the test data.
 
     def is_done(self) -> bool:
         work = self.cell.work()
         if not self.evaluates or work.state == "diverged":
             return work.training_is_over
         if self.cell.trial:
-            return work.training_is_over and self.cell.held_out_outcomes() is not None
+            return work.training_is_over and self.cell.is_scored()
         return work.state == "finished"
 
 
 class Failure(NamedTuple):
     message: str
-    spoils_process: bool = False  # after a CUDA error, say, every later call fails too
+    spoils_process: bool = False  # After a CUDA error, say, every later call fails too.
+    in_users_code: bool = False  # Then the same settings would fail again, which is not so when the disk is full.
 
 
 def perform(job: Job, threads: int | None, progress: Logged) -> Failure | None:
+    """Do what is left of the job. A failure is returned, so that it ends only this cell."""
     try:
         progress.enter("training")
         _train_and_evaluate(job, threads, progress)
     except BenchError as error:
         if error.__cause__:
             progress.note(traceback.format_exc())
-        failure = Failure(str(error), spoils_process=isinstance(error.__cause__, RuntimeError))
+        reason = error.__cause__
+        is_the_machines = isinstance(reason, OSError) or out_of_memory(reason) or "CUDA" in str(reason)
+        failure = Failure(str(error), isinstance(reason, RuntimeError), bool(reason) and not is_the_machines)
     except Exception as error:
         progress.note(traceback.format_exc())
         failure = Failure(f"{cause(error)} (see {job.cell.log_path})", spoils_process=True)
@@ -73,7 +77,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     from bench.evaluation.flow import evaluate_and_store, evaluate_held_out
     from bench.training.loop import train
 
-    # Whatever the cell before this one compiled or held on the GPU.
+    # Drop whatever the cell before this one compiled or held on the GPU.
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -82,7 +86,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     cell.check_folder()
     state, inputs = _state_without_lost_work(job), cell.inputs()
     threads = threads or torch.get_num_threads()
-    if state != "new":  # sums round by the thread count, so a cell keeps the one it began with
+    if state != "new":  # Sums round by the thread count, so a cell keeps the one that it began with.
         threads = cell.note().get("threads", threads)
     cell.remember(threads=threads)
     torch.set_num_threads(threads)
@@ -105,7 +109,8 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     began = time.monotonic()
     if cell.trial:
         result = evaluate_held_out(Run(cell.folder), partial(_never_seen, cell), cell.evaluation, progress)
-        cell.mark_validated(inputs, result.outcomes["best_known"])
+        collapsed = any(flag.code == "collapsed" for flag in result.flags)
+        cell.mark_scored(inputs, result.outcomes["best_known"], collapsed=collapsed)
         progress.enter("trained", evaluation_seconds=round(time.monotonic() - began, 1))
     else:
         result, path = evaluate_and_store(cell.folder, None, cell.evaluation, progress)
@@ -114,7 +119,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
 
 
 def _never_seen(trial: Cell, dataset: Dataset) -> Split:
-    """The training images that its --train-size leaves out. They did not choose its best epoch either."""
+    """Return the training images that the trial leaves out. They did not choose its best epoch either."""
     from bench.data.split import representative_order
 
     assert dataset.train is not None and trial.training.train_size
@@ -122,7 +127,7 @@ def _never_seen(trial: Cell, dataset: Dataset) -> Split:
 
 
 def _state_without_lost_work(job: Job) -> str:
-    """A cell that needs the weights that it has lost, as in a move between machines, begins again."""
+    """Return the cell's state. If it needs weights that it has lost, as in a move between machines, it begins again."""
     cell, run = job.cell, Run(job.cell.folder)
     if any(cell.folder.glob("*.safetensors")):
         return cell.work().state if run.checkpoint("best").exists() else "started"
@@ -144,9 +149,9 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     from bench.evaluation.plan import check_files
     from bench.hardware.devices import own_random_state
     from bench.training.network import initial_model
-    from bench.training.step import load_plugins
+    from bench.training.plugins import load_plugins
 
-    for warning in filter(None, {radius_warning(cell.training.norm, cell.training.eps) for cell in cells}):
+    for warning in filter(None, {make_threat(cell.training.norm, cell.training.eps).warning() for cell in cells}):
         progress.note(warning)
     check_files(cells[0].evaluation)
     with own_random_state(torch.device("cpu")):
@@ -184,6 +189,7 @@ def open_test_data(cell: Cell, feed: Feed) -> Split:
         image_size=(3, side, side) if side else None,
         labels=settings.labels if settings.data else cell.training.labels,
         first_label=settings.first_label,
+        test_split=settings.test_split or (None if settings.data else cell.training.test_split),
         class_order=settings.class_order,
         class_names=feed.dataset.class_names,
         need_train=False,
@@ -193,7 +199,7 @@ def open_test_data(cell: Cell, feed: Feed) -> Split:
 
 
 def alike(cells: Iterable[Cell], names: Iterable[str]) -> Iterable[list[Cell]]:
-    """Grouped by these training settings."""
+    """Group the cells that agree in these training settings."""
     groups: dict[tuple[Any, ...], list[Cell]] = {}
     for cell in cells:
         groups.setdefault(tuple(getattr(cell.training, name) for name in names), []).append(cell)

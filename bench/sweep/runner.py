@@ -11,12 +11,13 @@ from bench.errors import RunError, UsageError
 from bench.files import locked
 from bench.leaderboards.comparing import ComparisonReport
 from bench.leaderboards.generating import Report, leaderboard
+from bench.leaderboards.planning import record_attempts
 from bench.progress import Progress
 from bench.records.identity import defining
 from bench.settings import by_field_name
 from bench.sweep.cells import Cell, reinstate
 from bench.sweep.estimate import Cost, estimate, relative_cost, total
-from bench.sweep.job import Job, preflight
+from bench.sweep.job import Failure, Job, preflight
 from bench.sweep.slurm import Slurm
 from bench.sweep.spec import Spec, whole_number
 from bench.sweep.status import clear_status, write_status
@@ -30,14 +31,14 @@ FORMAT = 1
 @dataclass(frozen=True)
 class CellReport:
     name: str
-    state: str  # new, started, trained, finished or failed; a trial may have diverged
+    state: str  # It is new, started, trained, finished or failed. A trial may also have diverged.
     settings: dict[str, Any]
     error: str | None = None
-    validation: float | None = None  # PGD-10 accuracy at the best epoch, in percent
-    accuracy: dict[str, float] | None = None  # on the test data, by attack
-    passes: int | None = None  # in a dry run, of the work that is left
+    validation: float | None = None  # This is the PGD-10 accuracy at the best epoch, in percent.
+    accuracy: dict[str, float] | None = None  # This is on the test data, by attack.
+    passes: int | None = None  # A dry run counts those of the work that is left.
     estimated_seconds: float | None = None
-    trial: bool = False  # on a search's own seed
+    trial: bool = False
 
     def __str__(self) -> str:
         if self.accuracy:
@@ -53,8 +54,8 @@ class SweepReport:
     cells: list[CellReport]
     leaderboard: Report | None = None
     passes: int | None = None
-    estimated_seconds: float | None = None  # on the clock, with the workers side by side
-    versus: ComparisonReport | None = None  # of a sweep that settles pairs
+    estimated_seconds: float | None = None  # This is on the clock, with the workers side by side.
+    versus: ComparisonReport | None = None  # Only a sweep that settles pairs has this.
 
     @property
     def failed(self) -> list[CellReport]:
@@ -80,18 +81,30 @@ class Runner:
             raise UsageError("--workers is for this machine. Under --slurm every cell is a job of its own.")
         self.out, self.progress = Path(out or Path("runs") / spec.name).expanduser(), progress
         self.cluster = None if slurm is None else Slurm(self.out, spec.slurm | by_field_name(slurm))
-        self.errors: dict[Cell, str] = {}
+        self.failures: dict[Cell, Failure] = {}
+        self._forgiven: set[Cell] = set()
+        self._checked: set[Cell] = set()
         self._count = whole_number("--workers", spec.workers if workers is None else workers, 1)
         self._device, self._stack = layered(spec.train).get("device"), ExitStack()
 
     @cached_property
     def allocation(self) -> Allocation:
-        """For a cluster it only serves to estimate, on whatever device is here."""
+        """How this machine is shared among workers. With a cluster it only serves to estimate."""
         return allocate(None if self.cluster and self._device != "cpu" else self._device, self._count)
 
     @cached_property
     def _workers(self) -> Workers:
         return self._stack.enter_context(closing(Workers(self.allocation)))
+
+    def check_folders(self, jobs: Sequence[Job]) -> None:
+        """Refuse a folder that holds another run. Looking may call the user's code, so each cell is checked once."""
+        for cell in dict.fromkeys(job.cell for job in jobs if job.cell not in self._checked):
+            cell.check_folder()
+            self._checked.add(cell)
+
+    def forgive(self, cell: Cell) -> None:
+        """Let a trial's failure count as a lost trial, and not as an error of the sweep."""
+        self._forgiven.add(cell)
 
     def preview(self, jobs: Sequence[Job]) -> SweepReport:
         left = [job for job in jobs if not job.is_done()]
@@ -103,47 +116,56 @@ class Runner:
     def working(self, left: Sequence[Job]) -> Iterator[None]:
         """Check the jobs that are left, and hold the folder and the workers."""
         with self._stack as stack:
-            if existed := self.out.exists():  # before the checks, to refuse a second sweep at once
+            if existed := self.out.exists():  # Locking before the checks refuses a second sweep at once.
                 stack.enter_context(locked(self.out))
             if left:
                 if self.cluster:
                     self.cluster.check()
                 else:
-                    allocate(self._device, self._count)  # refuses a device that is not here
+                    allocate(self._device, self._count)  # This refuses a device that is not here.
                 preflight([job.cell for job in left], self.progress)
-            if not existed:  # after them, so that a mistake leaves no folder
+            if not existed:  # Locking after them means that a mistake leaves no folder.
                 stack.enter_context(locked(self.out))
             yield
 
-    def perform(self, jobs: Sequence[Job], planned: Sequence[Job], label: str | None = None) -> None:
-        """`planned` is all that `bench status` should list. With a `label`, a cell that ends well says nothing."""
+    def perform(
+        self, jobs: Sequence[Job], planned: Sequence[Job], label: str | None = None, among: Sequence[Job] = ()
+    ) -> None:
+        """Do the jobs that are left. `planned` is all that `bench status` should list.
+
+        With a `label`, a cell that ends well says nothing. If the jobs are one batch `among` more, progress counts all.
+        """
+        self.check_folders(jobs)
         for job in jobs:
-            job.cell.check_folder()
             if job.evaluates:
                 reinstate(job.cell.folder)
-        if not (jobs := [job for job in jobs if job.cell not in self.errors and not job.is_done()]):
+        if not (jobs := self._left(jobs)):
             return
-        for job in [*jobs, *(job for job in planned if job.cell not in self.errors and not job.is_done())]:
+        for job in [*jobs, *self._left(planned)]:
             clear_status(job.cell.folder)
         place = self.cluster or self._workers
         self.publish(planned, 1 if self.cluster else self._workers.lanes)
         if not label:
             self.progress.note(f"Running {counted(len(jobs), 'cell')} in {self.out}: {place.describe(len(jobs))}.")
+        whole = among or jobs
         with (
-            self.progress.task(label or "cells", len(jobs)) as advance,
+            self.progress.task(label or "cells", len(whole), len(whole) - len(self._left(whole))) as advance,
             closing(place.run(jobs, self.progress)) as ends,
         ):
             for count, (job, failure) in enumerate(ends, 1):
                 if failure or not job.is_done():
-                    self.errors[job.cell] = failure.message if failure else "Its data or code changed as the sweep ran."
-                    with suppress(RunError):  # the disk may be what failed
-                        write_status(job.cell.folder, state="failed", error=self.errors[job.cell])
-                if not label or job.cell in self.errors:
+                    self.failures[job.cell] = failure or Failure("Its data or code changed as the sweep ran.")
+                    with suppress(RunError):  # The disk may be what failed.
+                        write_status(job.cell.folder, state="failed", error=self.failures[job.cell].message)
+                if not label or job.cell in self.failures:
                     self.progress.note(f"{count:>{len(str(len(jobs)))}}/{len(jobs)} {self.report(job.cell)}")
                 advance(1)
 
+    def _left(self, jobs: Sequence[Job]) -> list[Job]:
+        return [job for job in jobs if job.cell not in self.failures and not job.is_done()]
+
     def publish(self, jobs: Sequence[Job], workers: int = 1) -> None:
-        """For `bench status`. A cell with work left keeps its own state."""
+        """Write the list of cells that `bench status` reads. A cell with work left keeps its own state."""
         cells = []
         for job in jobs:
             report, (kind, cost) = self.report(job.cell), relative_cost(job.cell.training)
@@ -155,13 +177,15 @@ class Runner:
 
     def conclude(self, jobs: Sequence[Job]) -> SweepReport:
         self.publish(jobs)
+        record_attempts(self.out)
         cells = [self.report(job.cell) for job in jobs]
         ranked = any(cell.state == "finished" for cell in cells)
         return SweepReport(self.out, cells, leaderboard([self.out], self.out / "leaderboard") if ranked else None)
 
     def report(self, cell: Cell) -> CellReport:
-        if error := self.errors.get(cell):
-            return CellReport(cell.name, "failed", defining(cell.training), error, trial=cell.trial)
+        if failure := self.failures.get(cell):
+            state = "diverged" if cell in self._forgiven else "failed"
+            return CellReport(cell.name, state, defining(cell.training), failure.message, trial=cell.trial)
         state, validation, accuracy = cell.work()
         robust = validation[0] if validation else None
         return CellReport(cell.name, state, defining(cell.training), None, robust, accuracy, trial=cell.trial)

@@ -1,140 +1,146 @@
-"""Choosing a row's settings, by validation accuracy alone."""
+"""Running the tuner's trials for the sides of a sweep or a contest."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
-from statistics import fmean
-from typing import Any, NamedTuple
 
-from bench.plugins.naming import plugin_in
-from bench.records.identity import Identity, defining, identity
-from bench.records.run import SearchInfo
-from bench.sweep.cells import Cell, record_search, reinstate, stored_search, withdraw
-from bench.training.settings import PLUGINS, TrainSettings
-
-
-@dataclass(frozen=True)
-class Candidate:
-    values: dict[str, Any]  # of the searched settings that the row reads
-    trials: list[Cell]
-    reported: list[Cell]  # without a seed of the search's own, these are the trials
-
-    def validation(self) -> list[float] | None:
-        """PGD-10 accuracy, then clean accuracy, as in the choice of the best epoch. It needs every seed."""
-        seeds = [cell.work().validation or [] for cell in self.trials]
-        return [round(fmean(values), 9) for values in zip(*seeds, strict=True)] if all(seeds) else None
+from bench.records.tuning import Trial
+from bench.settings import spelled
+from bench.sweep.job import Job
+from bench.sweep.runner import Runner
+from bench.sweep.sides import Side
+from bench.tuner.tuning import Pair, Proposal, next_budget, next_trials, usual_budget
+from bench.wording import counted
 
 
-class Choice(NamedTuple):
-    winner: Candidate
-    search: SearchInfo
+@dataclass
+class _Group:
+    """Sides that get the same number of trials."""
+
+    names: list[str]
+    usual: int
+    budget: int
 
 
-@dataclass(frozen=True)
 class Search:
-    """Of one row."""
+    """It takes over the trials that the sides' runs have on record."""
 
-    candidates: list[Candidate]
-    recipe: dict[str, Any]  # the settings in which its trials differ from its reported runs
-    undecided: list[Cell]  # stand for the reported runs until there is a winner
-    others: dict[Path, TrainSettings]  # the runs in the sweep's folder that no other row claims
+    def __init__(
+        self, sides: Mapping[str, Side], pairs: Sequence[Pair], groups: Iterable[list[str]], trials: int | None
+    ):
+        """Each of the `groups` gets one budget. If the user set `trials`, that is the budget, and it never grows."""
+        self.sides, self._pairs, self._may_grow = sides, pairs, trials is None
+        self.failures: dict[str, str] = {}  # By side, why it cannot go on.
+        self._jobs: dict[Job, None] = {}
+        self._groups = []
+        for side in sides.values():
+            side.resume_tuning()
+        for names in groups:
+            if listing_sides := [name for name in names if sides[name].lists_its_trials]:
+                sizes = {name: len(sides[name].plan.opening) for name in listing_sides}
+                self._groups += [_Group([name], size, size) for name, size in sizes.items()]
+            elif any(sides[name].tuned for name in names):
+                usual = trials or usual_budget(max(len(sides[name].tuned) for name in names))
+                spent = max(len(sides[name].tuning.trials) for name in names)
+                self._groups.append(_Group(names, usual, max(usual, spent)))
 
-    def choice(self) -> Choice | None:
-        """Of equals, the first listed wins."""
-        if earlier := self.earlier_choice():
-            return earlier
-        scored = [(score, candidate) for candidate in self.candidates if (score := candidate.validation())]
-        if not scored:
+    @property
+    def budgets(self) -> dict[str, int]:
+        """The number of trials of each side that tunes anything."""
+        return {name: group.budget for group in self._groups for name in group.names if self.sides[name].tuned}
+
+    def replay(self) -> bool:
+        """Take over the trials that have run already, but are not on record yet. Return whether tuning is complete."""
+        while batches := self._next_batches():
+            if not all(job.is_done() for job in self._jobs_of(batches)):
+                return False
+            self._record(batches)
+        return True
+
+    def jobs(self) -> list[Job]:
+        """List the trials so far, and those to come. One whose settings are not known yet has a stand-in."""
+        batches, to_come = self._next_batches(), list[Job]()
+        for name, side in self.sides.items():
+            known = len(side.tuning.trials) + len(batches.get(name, []))
+            if name in batches and not side.lists_its_trials:
+                to_come += map(side.trial_stand_in, range(known + 1, self.budgets[name] + 1))
+        done = [
+            job
+            for side in self.sides.values()
+            for trial in side.tuning.trials
+            for job in side.trial_jobs(trial.settings)
+        ]
+        here = [job for job in done if job.is_done()]
+        return list(dict.fromkeys([*here, *self._jobs, *self._jobs_of(batches), *to_come]))
+
+    def run(self, runner: Runner, later: Sequence[Job]) -> None:
+        """Spend the budgets. `later` is the work that follows, which `bench status` should list too."""
+        while batches := self._next_batches():
+            planned = self.jobs()
+            runner.perform(self._jobs_of(batches), [*planned, *later], "trials", among=planned)
+            for name, batch in batches.items():
+                self._judge_failures(runner, name, batch)
+            self._record({name: batch for name, batch in batches.items() if name not in self.failures})
+        for name, side in self.sides.items():
+            diverged = [job.cell.work().state == "diverged" for job in self._opening_jobs(side)]
+            if side.tuned and not side.chosen and (side.lists_its_trials or diverged[0]):
+                self.failures.setdefault(name, "Every trial of its search failed or diverged.")
+
+    def can_grow(self, name: str) -> bool:
+        return any(self._grown(group) for group in self._groups if name in group.names)
+
+    def grow(self, names: Iterable[str]) -> None:
+        """Raise the budget of these sides, and of every side that shares it."""
+        names = set(names)
+        for group in self._groups:
+            if names.intersection(group.names):
+                group.budget = self._grown(group) or group.budget
+
+    def choice_in_words(self, name: str) -> str | None:
+        if not (search := self.sides[name].search_info()):
             return None
-        score, winner = max(scored, key=lambda pair: pair[0])
-        return Choice(winner, self._info(winner, list(filter(_is_over, self.candidates)), score[0]))
+        setting = " ".join(f"{key.replace('_', '-')}={spelled(value)}" for key, value in search.chosen.items())
+        return f"{setting}, the best of {counted(search.trials, 'trial')}, scored {search.validation:.2f}%"
 
-    def earlier_choice(self) -> Choice | None:
-        """Of this very search, as a finished run has it, where the trials have been left behind."""
-        if all(map(_is_over, self.candidates)):
-            return None
-        for candidate in self.candidates:
-            for cell in candidate.reported:
-                stored = stored_search(cell.folder)
-                same = stored and stored == self._info(candidate, self.candidates, stored.validation)
-                if stored and same and cell.work().state == "finished":
-                    return Choice(candidate, stored)
-        return None
+    def _grown(self, group: _Group) -> int | None:
+        tunings = [self.sides[name].tuning for name in group.names if self.sides[name].tuned]
+        spent = max(len(tuning.trials) for tuning in tunings)
+        has_more_to_try = any(tuning.next_batch(spent + 1) for tuning in tunings)
+        return next_budget(max(spent, group.budget), group.usual) if self._may_grow and has_more_to_try else None
 
-    def record(self, choice: Choice) -> list[Path]:
-        """Record the choice in the winner's runs, and take the row's other runs off the leaderboard. Returns those."""
-        recipes = [_recipe(candidate.reported[0].training) for candidate in self.candidates]
-        winning, withdrawn = _recipe(choice.winner.reported[0].training), []
-        reported = [cell.folder for cell in choice.winner.reported]
-        for folder in reported:
-            record_search(folder, choice.search)
-        for folder in sorted(self.others.keys() - reported):
-            recipe = _recipe(self.others[folder])
-            searched = {*choice.search.chosen, *(earlier.chosen if (earlier := stored_search(folder)) else ())}
-            differing = {key for key in recipe | winning if recipe.get(key) != winning.get(key)}
-            if not differing:  # a seed that is no longer listed
-                reinstate(folder)
-                record_search(folder, choice.search)
-            elif (recipe in recipes or differing <= searched) and withdraw(folder):
-                withdrawn.append(folder)
-        return withdrawn
+    def _next_batches(self) -> dict[str, list[Proposal]]:
+        batches: dict[str, list[Proposal]] = {}
+        for group in self._groups:
+            tunings = {name: self.sides[name].tuning for name in group.names if name not in self.failures}
+            pairs = [pair for pair in self._pairs if tunings.keys() >= set(pair)]
+            batches |= next_trials(tunings, pairs, group.budget)
+        return {name: batch for name, batch in batches.items() if batch}
 
-    def _info(self, winner: Candidate, trained: list[Candidate], validation: float) -> SearchInfo:
-        seeds = [cell.training.seed for cell in winner.trials]
-        tried = values_by_setting([candidate.values for candidate in trained])
-        return SearchInfo(winner.values, tried, len(trained), seeds, self.recipe, validation)
+    def _jobs_of(self, batches: Mapping[str, list[Proposal]]) -> list[Job]:
+        jobs = (
+            job for name, batch in batches.items() for point, _ in batch for job in self.sides[name].trial_jobs(point)
+        )
+        return list(dict.fromkeys(jobs))
 
+    def _opening_jobs(self, side: Side) -> list[Job]:
+        return side.trial_jobs(side.plan.opening[0][0]) if side.tuned else []
 
-def _is_over(candidate: Candidate) -> bool:
-    return all(cell.work().training_is_over for cell in candidate.trials)
+    def _judge_failures(self, runner: Runner, name: str, batch: list[Proposal]) -> None:
+        """A trial simply loses if the user's code refused a value that we proposed. Any other failure ends the side.
 
+        Of listed combinations, one that fails loses too, but stays an error that the same command tries again.
+        """
+        side = self.sides[name]
+        for point, origin in batch:
+            for job in side.trial_jobs(point):
+                if not (failure := runner.failures.get(job.cell)) or origin == "listed":
+                    continue
+                if origin != "default" and failure.in_users_code:
+                    runner.forgive(job.cell)
+                else:
+                    self.failures.setdefault(name, f"Its trial {job.cell.folder.name} failed: {failure.message}")
 
-def _recipe(settings: TrainSettings) -> Identity:
-    return identity(spelling(settings) | {"seed": None}, {})
-
-
-def spelling(settings: TrainSettings) -> dict[str, Any]:
-    """The settings as a sweep's keys name them, and without the folders, which differ between machines."""
-    flat = defining(settings)
-    for name in PLUGINS:
-        items = flat[name] if isinstance(flat[name], tuple) else [flat[name]]
-        if plugins := {item: plugin for item in items if (plugin := plugin_in(item))}:
-            flat[name] = ",".join(plugins[item].short_target if item in plugins else item for item in items)
-            flat |= {f"{name}.{key}": value for plugin in plugins.values() for key, value in plugin.parameters.items()}
-    paths = [name for name in ("data", "extra_data", "labels", "init", "arch") if flat[name]]
-    return flat | {name: PureWindowsPath(flat[name]).name for name in paths}
-
-
-def values_by_setting(points: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Numbers in rising order, and anything else as listed."""
-    found: dict[str, list[Any]] = {}
-    for point in points:
-        for name, value in point.items():
-            if value not in found.setdefault(name, []):
-                found[name].append(value)
-    numeric = {name for name, values in found.items() if all(isinstance(value, int | float) for value in values)}
-    return {name: sorted(values) if name in numeric else values for name, values in found.items()}
-
-
-def quasi_random(points: Sequence[Mapping[str, Any]], count: int) -> list[int]:
-    """The indices of `count` points. Each has the least used values and, of those, lies nearest to the next point of a
-    quasi-random sequence that starts in the middle. So a larger count keeps the points of a smaller one.
-
-    The sequence is Roberts's, which scipy.stats.qmc lacks. Stored searches count as done only while it stays.
-    """
-    if count >= len(points):
-        return list(range(len(points)))
-    axes = values_by_setting(points)
-    places = [[(values.index(point[name]) + 0.5) / len(values) for name, values in axes.items()] for point in points]
-    ratio = 2.0
-    for _ in range(30):  # the golden ratio, generalised to this many axes
-        ratio = (1 + ratio) ** (1 / (len(axes) + 1))
-    uses = dict.fromkeys(range(len(points)), 0)
-    for turn in range(count):
-        target = [(0.5 + turn / ratio ** (axis + 1)) % 1 for axis in range(len(axes))]
-        *_, chosen = min((used, round(math.dist(places[index], target), 9), index) for index, used in uses.items())
-        del uses[chosen]
-        for index in uses:
-            uses[index] += sum(a == b for a, b in zip(places[index], places[chosen], strict=True))
-    return [index for index in range(len(points)) if index not in uses]
+    def _record(self, batches: Mapping[str, list[Proposal]]) -> None:
+        self._jobs |= dict.fromkeys(self._jobs_of(batches))
+        for name, batch in batches.items():
+            side = self.sides[name]
+            side.tuning.trials += [Trial(point, side.score(point), origin) for point, origin in batch]

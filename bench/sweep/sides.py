@@ -1,168 +1,296 @@
-"""Tuning one side of `bench versus`: its ranges, its next trial, and the settings over which its seeds are spread."""
+"""A side is one recipe in a sweep or a contest: its trials, the setting that they lead to, and its reported runs."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from bench.errors import UsageError
-from bench.records.run import SearchInfo
-from bench.sweep.cells import Cell
-from bench.sweep.grid import CellMaker
-from bench.sweep.search import spelling, values_by_setting
-from bench.sweep.spec import Axes, Point
+from bench.evaluation.settings import EvalSettings
+from bench.records.tuning import SearchInfo, Trial
+from bench.sweep.cell_maker import CellMaker
+from bench.sweep.cells import Cell, record_search, reinstate, stored_search, withdraw
+from bench.sweep.job import Job
+from bench.sweep.ranges import NOTHING_TO_TUNE, Asked, Plan, every_combination, updates, usual_search
+from bench.sweep.spec import Point
+from bench.sweep.spelling import differing_settings, folder_name, spelling
 from bench.training.settings import TrainSettings, layered
+from bench.tuner.space import DECAY, Range, is_number
+from bench.tuner.tuning import Tuning
+from bench.wording import listing
 
-_SEED_NOISE = 0.004  # of a trial's accuracy, which one seed cannot show. The verdict allows for any more.
-_TURNS = 12  # seeds, after which the settings come again in the same order
-_SPAN = 16  # of a usual range, from its least value to its greatest
+USUAL_TRIAL_SEED = 1000
+_MOST_HELD_OUT, _FEWEST_HELD_OUT = 5000, 1000
+_USUAL_VALIDATION_SIZE = 1000
+_READ_BY_A_TRIAL = ("norm", "eps", "step", "seed", "batch_size", "data_dir", "device", "plain", "trust_code")
 
 
 @dataclass(frozen=True)
-class Trial:
-    typed: Point
-    values: Point  # of the searched settings that the side reads, as it does
-    cell: Cell
+class HeldOut:
+    """How many training examples there are, and how many of them a trial leaves out to be scored on."""
+
+    examples: int
+    images: int
+
+    @classmethod
+    def of(cls, examples: int, tested: int) -> "HeldOut":
+        return cls(examples, max(1, min(_MOST_HELD_OUT, examples // 5, max(_FEWEST_HELD_OUT, tested))))
 
 
 class Side:
-    def __init__(self, maker: CellMaker, words: Point, trials: int, trial_seed: int) -> None:
-        self.words, self._maker, self._trial_seed = words, maker, trial_seed
-        self.settings, self._shared = maker.settings(words), maker.settings({})
-        given = layered(maker.spec.train | words)
-        axes = {name: values for name, values in maker.searched(words).items() if name not in words}
-        centres = {name: value for name, value in _centres(self.settings).items() if name not in given | axes}
-        count = trials if len(centres | axes) == 1 else min(trials, 5)
-        self.axes: Axes = {name: _usual_range(centre, count) for name, centre in centres.items()} | axes
-        self.first = maker.candidates(words, self.axes, trials)
-        self.trials: list[Trial] = []
-        self.turns = [self.first[0][0]]  # the typed values of each seed
-        self._held_out = self._train_size = 0
+    """A new side tunes nothing, until `plan_search` or `plan_combinations` says what it tunes."""
 
-    def begin(self, examples: int, held_out: int) -> None:
-        """Make its first trials, which leave that many of the training examples out."""
+    def __init__(self, maker: CellMaker, words: Point, seeds: list[int], attacked_as: Point | None = None) -> None:
+        """`attacked_as` gives the settings whose threat the side must meet, if they are not its own."""
+        self.words, self.seeds, self._maker = words, seeds, maker
+        self.settings = maker.settings(words)
+        self.attacked_as = None if attacked_as is None else maker.settings(attacked_as)
+        self._trial_seeds: list[int] = []
+        self._held_out: HeldOut | None = None
+        self.follows_stored_search = False  # Whether every trial on record is one that this command would allow.
+        self._adopt(NOTHING_TO_TUNE, images=1)
+
+    def plan_search(self, asked: Asked, held_out: HeldOut) -> None:
+        """Let the tuner propose the trials, and score each on training images that it never saw."""
+        given = layered(self._maker.spec.train | self.words)
         self._held_out = held_out
-        self._train_size = min(self.settings.train_size or examples, examples - held_out)
-        self.trials = [self._trial(*candidate) for candidate in self.first] if self.first[1:] else []
+        self._use_own_seed(self._maker.spec.search.seed)
+        self._adopt(usual_search(self._settings_at, asked, given, held_out.examples), held_out.images)
+
+    def plan_combinations(self, asked: Asked) -> None:
+        """Try every listed combination, and score each by the validation accuracy of its best epoch."""
+        plan = every_combination(self._settings_at, asked)
+        if len(plan.opening) == 1:
+            self.words |= plan.typed(plan.opening[0][0])
+            self.settings = self._maker.settings(self.words)
+            return
+        if (seed := self._maker.spec.search.seed) is None:
+            self._trial_seeds = self.seeds
+        else:
+            self._use_own_seed(seed)
+        self._adopt(plan, (self.settings.val_size or _USUAL_VALIDATION_SIZE) * len(self._trial_seeds))
+        if len({self.trial_jobs(point)[0] for point, _ in plan.opening}) < len(plan.opening):
+            raise UsageError(f"[search.recipe] leaves no difference between some values of {listing(self.tuned)}.")
+
+    def _adopt(self, plan: Plan, images: int) -> None:
+        self.plan = plan
+        self.tuning = Tuning(plan.space, plan.opening, images, spelling(self.settings))
+
+    def _use_own_seed(self, seed: int | None) -> None:
+        self._trial_seeds = [USUAL_TRIAL_SEED if seed is None else seed]
+        if self._trial_seeds[0] in self.seeds:
+            raise UsageError(f"Seed {self._trial_seeds[0]} is both tuned on and reported. Give [search] another seed.")
+
+    def _settings_at(self, point: Point) -> TrainSettings:
+        return self._maker.settings(self.words | point)
+
+    @property
+    def label(self) -> str:
+        """The name of its runs' folders, without the tuned settings and the seed."""
+        return folder_name(self.settings, self.words).rpartition("-seed")[0]
+
+    @property
+    def tuned(self) -> list[str]:
+        """The names of the settings that it tunes."""
+        return list(self.plan.space.values)
+
+    @property
+    def lists_its_trials(self) -> bool:
+        return bool(self.tuned) and self._held_out is None
+
+    # Trials
+
+    def trial_jobs(self, point: Point) -> list[Job]:
+        """Return the work that scores one setting."""
+        if self._trial_seeds is self.seeds:
+            return [Job(self._run_at(point, seed), evaluates=False) for seed in self.seeds]
+        cell = self._maker.cell(self._trial_point(point), trial=True)
+        return [self._as_trial(cell)]
+
+    def trial_stand_in(self, number: int) -> Job:
+        """Return a job that costs what a trial will whose settings are not known yet."""
+        words = self.words | {"seed": self._trial_seeds[0]}
+        guess = self._trial_point(self.plan.opening[0][0])
+        return self._as_trial(self._maker.stand_in(words, guess, f"-trial{number}", trial=True))
+
+    def score(self, point: Point) -> float | None:
+        """Return a finished trial's accuracy in percent, or None if it diverged or gives one answer to every image."""
+        cells = [job.cell for job in self.trial_jobs(point)]
+        if self._held_out:
+            return cells[0].held_out_accuracy()
+        by_seed = [cell.work().validation for cell in cells]
+        return round(fmean(robust for robust, _ in filter(None, by_seed)), 9) if all(by_seed) else None
+
+    def _trial_point(self, point: Point) -> Point:
+        reported = self.words | self.plan.typed(point)
+        trial = reported | self._maker.spec.search.recipe | {"seed": self._trial_seeds[0]}
+        if not self._held_out:
+            return trial
+        examples, full, cheaper = self._held_out.examples, self._maker.settings(reported), self._maker.settings(trial)
+        decay = self.plan.space.values.get(DECAY)
+        # A shorter trial needs a stronger decay to shrink the weights as much as the reported runs will.
+        factor = updates(full, examples) / updates(cheaper, examples)
+        if isinstance(decay, Range) and decay.times_rate and factor != 1:
+            trial[DECAY] = float(f"{full.weight_decay * factor:.3g}")
+        return trial | {"train_size": min(cheaper.train_size or examples, examples - self._held_out.images)}
+
+    def _as_trial(self, cell: Cell) -> Job:
+        if not self._held_out:
+            return Job(cell, evaluates=False)
+        asked = self._under_threat_of(self.attacked_as or self.settings, cell).evaluation
+        suite = "pgd" if asked.suite == "pgd" else "fast"  # The fast attack finds what AutoAttack does.
+        kept = {name: getattr(asked, name) for name in _READ_BY_A_TRIAL}
+        return Job(replace(cell, evaluation=EvalSettings(**kept, suite=suite, n=self._held_out.images)), evaluates=True)
+
+    # Reported runs
+
+    @property
+    def chosen(self) -> Trial | None:
+        """The trial whose setting the fit prefers, unless none was sound."""
+        best = self.tuning.fit.best if self.tuning.trials else None
+        return best if best and best.score is not None else None
 
     def run(self, seed: int) -> Cell:
-        (cell,) = self._maker.cells([self.words | self.turns[seed % len(self.turns)] | {"seed": seed}])
-        return self._under_the_shared_threat(cell)
+        """Return the reported run of this seed, at the chosen setting."""
+        return self._run_at(self.chosen.settings if self.chosen else {}, seed)
 
-    def stand_in(self, seed: int) -> Cell:
-        return self._under_the_shared_threat(self._maker.stand_in(self.words | {"seed": seed}, self.turns[0]))
+    def run_stand_in(self, seed: int) -> Cell:
+        """Return a cell that costs what this seed's run will, while the setting is not chosen yet."""
+        first = self.plan.opening[0][0] if self.tuned else {}
+        if not self.tuned or self._trial_seeds is self.seeds:
+            return self._run_at(first, seed)
+        cell = self._maker.stand_in(self.words | {"seed": seed}, self.plan.typed(first), "-tuned")
+        return self._under_threat_of(self.attacked_as, cell)
 
-    def ranked(self) -> list[tuple[Trial, str]]:
-        """With their outcomes on the held-out images, best first. Of equals, the earlier wins."""
-        scored = [(trial, outcomes) for trial in self.trials if (outcomes := trial.cell.held_out_outcomes())]
-        return sorted(scored, key=lambda pair: -pair[1].count("1"))
+    def stored_seeds(self) -> list[int]:
+        """Return the seeds at the chosen setting that the folder holds, which an earlier command may have added."""
+        chosen = self.run(self.seeds[0]).training
+        return sorted({run.seed for run in self._maker.reported_runs().values() if not differing_settings(run, chosen)})
 
-    def beyond_the_edge(self) -> Trial | None:
-        """The best trial, one step further on each axis where it has the least or the greatest value tried."""
-        if not (ranked := self.ranked()):
-            return None
-        best, typed = ranked[0][0], ranked[0][0].typed
-        for name, tried in values_by_setting([trial.values for trial in self.trials]).items():
-            if len(tried) > 1 and all(map(_is_size, tried)) and (edge := best.values[name]) in (tried[0], tried[-1]):
-                further = typed | {name: _rounded(edge * edge / tried[1 if edge == tried[0] else -2], like=edge)}
-                typed = further if self._untried(further) else typed
-        return self._untried(typed)
+    def _run_at(self, point: Point, seed: int) -> Cell:
+        cell = self._maker.cell(self.words | self.plan.typed(point) | {"seed": seed})
+        return self._under_threat_of(self.attacked_as, cell)
 
-    def near_the_best(self) -> Trial | None:
-        """For a side whose range needs no widening, so that all get the same number of trials."""
-        return next(filter(None, map(self._untried, self._near_the_best())), None)
-
-    def _near_the_best(self) -> Iterator[Point]:
-        """Halfway to each other trial, the best first; then the best with one other value."""
-        if not (ranked := [trial for trial, _ in self.ranked()]):
-            return
-        best = ranked[0]
-        for other in ranked[1:]:
-            sizes = {name: (value, other.values[name]) for name, value in best.values.items() if _is_size(value)}
-            yield best.typed | {
-                name: _rounded(math.sqrt(a * b), like=a) for name, (a, b) in sizes.items() if _is_size(b)
-            }
-        yield from (best.typed | {name: value} for name, values in self.axes.items() for value in values)
-
-    def choose(self) -> bool:
-        """Share the seeds out. False if no trial was sound."""
-        if ranked := self.ranked():
-            self.turns = [ranked[index][0].typed for index in share_out([outcomes for _, outcomes in ranked])]
-        return bool(ranked) or not self.trials
-
-    def search_info(self, seed: int) -> SearchInfo | None:
-        if not (ranked := self.ranked()):
-            return None
-        chosen, outcomes = next(pair for pair in ranked if pair[0].typed == self.turns[seed % len(self.turns)])
-        size = spelling(chosen.cell.training)["train_size"]
-        return SearchInfo(
-            chosen.values,
-            values_by_setting([trial.values for trial in self.trials]),
-            len(self.trials),
-            [self._trial_seed],
-            {"train_size": size} if size != self.settings.train_size else {},
-            100 * outcomes.count("1") / len(outcomes),
-            spread=[trial.values for trial, _ in ranked if trial.typed in self.turns],
-            attack="best_known",
-            images=len(outcomes),
-        )
-
-    def _untried(self, typed: Point) -> Trial | None:
-        with suppress(UsageError):  # past what the setting allows
-            trial = self._trial(*self._maker.candidates(self.words, {name: [v] for name, v in typed.items()})[0])
-            alike = trial.values.keys() == self.trials[0].values.keys()
-            return trial if alike and all(trial.cell != other.cell for other in self.trials) else None
-        return None
-
-    def _trial(self, typed: Point, values: Point) -> Trial:
-        point = self.words | typed | {"seed": self._trial_seed, "train_size": self._train_size}
-        cell = self._under_the_shared_threat(self._maker.cells([point], trial=True)[0])
-        suite = "pgd" if cell.evaluation.suite == "pgd" else "fast"  # which finds what AutoAttack does
-        brief = replace(cell.evaluation, suite=suite, n=self._held_out, autoattack_n=None, curve=False)
-        return Trial(typed, values, replace(cell, evaluation=replace(brief, data=None, corruptions=None)))
-
-    def _under_the_shared_threat(self, cell: Cell) -> Cell:
-        """A side may train under another."""
-        shared, own, asked = self._shared, cell.training, cell.evaluation
-        if (own.norm, own.eps) == (shared.norm, shared.eps) or asked.eps is not None or asked.norm:
+    @staticmethod
+    def _under_threat_of(shared: TrainSettings | None, cell: Cell) -> Cell:
+        """A cell that trains under another threat is still attacked under the shared one."""
+        trained, asked = cell.training, cell.evaluation
+        if (
+            not shared
+            or (trained.norm, trained.eps) == (shared.norm, shared.eps)
+            or asked.eps is not None
+            or asked.norm
+        ):
             return cell
         return replace(cell, evaluation=replace(asked, norm=shared.norm, eps=shared.eps))
 
+    # The record
 
-def share_out(outcomes: Sequence[str]) -> list[int]:
-    """Which trial's settings each seed gets, given the trials' outcomes on the same images, best first.
+    def resume_tuning(self) -> None:
+        """Take over the trials that this side's runs have on record, so that they need not be here or run again."""
+        searches = [
+            search
+            for folder, run in self._maker.reported_runs().items()
+            if self.tuned and (search := stored_search(folder)) and self._is_own_search(search, run)
+        ]
+        history = max((search.history for search in searches), key=len, default=[])
+        self.tuning.trials = [trial for trial in history if self._would_try(trial)]
+        self.follows_stored_search = self.tuning.trials == history
 
-    Each gets seeds in proportion to the likelihood that it is as good as the best. A cut-off in place of that would let
-    chance decide whether a worse setting takes half of the seeds or none.
-    """
-    best, images, weights = outcomes[0], len(outcomes[0]), []
-    for other in outcomes:
-        gap = (best.count("1") - other.count("1")) / images
-        discordant = (int(best, 2) ^ int(other, 2)).bit_count()
-        weights.append(math.exp(-gap * gap / (2 * (discordant / images**2 + 2 * _SEED_NOISE**2))))
-    turns: list[int] = []
-    for _ in range(_TURNS):  # Sainte-Laguë's method, which keeps every first few seeds in proportion too
-        turns.append(max(range(len(weights)), key=lambda index: weights[index] / (2 * turns.count(index) + 1)))
-    return turns
+    def _is_own_search(self, search: SearchInfo, run: TrainSettings) -> bool:
+        terms = (set(search.chosen), search.seeds, search.recipe, search.attack, search.images)
+        if terms != (set(self.tuned), self._trial_seeds, self._trial_recipe, *self._scored_by):
+            return False
+        if not differing_settings(run, self.settings) <= search.chosen.keys():
+            return False
+        cell = self._run_at(search.chosen, run.seed)
+        return not differing_settings(run, cell.training) and cell.work().training_is_over
+
+    def _would_try(self, trial: Trial) -> bool:
+        if self.lists_its_trials:
+            return trial.score is not None and (trial.settings, "listed") in self.plan.opening
+        if trial.origin == "default":
+            return trial.settings == self.plan.opening[0][0]
+        return trial.origin == "rival" or all(self.plan.space.admits(*item) for item in trial.settings.items())
+
+    @cached_property
+    def _trial_recipe(self) -> dict[str, Any]:
+        """The settings in which the trials differ from the reported runs."""
+        first = self.plan.opening[0][0]
+        full, trial = (
+            spelling(self._settings_at(self.plan.typed(first))),
+            spelling(self.trial_jobs(first)[0].cell.training),
+        )
+        names = dict.fromkeys([*self._maker.spec.search.recipe, "train_size"])
+        return {name: trial.get(name) for name in names if trial.get(name) != full.get(name)}
+
+    @property
+    def _scored_by(self) -> tuple[str | None, int | None]:
+        """The attack that scores the trials, and on how many images. Validation during training has no entry."""
+        if not self._held_out:
+            return None, None
+        is_pgd = self.trial_jobs(self.plan.opening[0][0])[0].cell.evaluation.suite == "pgd"
+        return "pgd20" if is_pgd else "best_known", self._held_out.images
+
+    def search_info(self) -> SearchInfo | None:
+        if not (chosen := self.chosen):
+            return None
+        assert chosen.score is not None
+        trials, (attack, images) = self.tuning.trials, self._scored_by
+        tried = {name: _distinct([trial.settings[name] for trial in trials]) for name in self.tuned}
+        return SearchInfo(
+            chosen.settings,
+            tried,
+            len(trials),
+            self._trial_seeds,
+            self._trial_recipe,
+            chosen.score,
+            attack=attack,
+            images=images,
+            history=list(trials),
+            ranges=self._ranges(tried),
+            fixed=self.plan.fixed,
+            headroom=self.tuning.fit.headroom,
+        )
+
+    def _ranges(self, tried: dict[str, list[Any]]) -> dict[str, tuple[float, float]]:
+        """A range that grows is given as far as it has grown. That of the decay is the one at the chosen rate."""
+        ranges, rate = {}, self.tuning.best["lr"]
+        for name, bounds in self.tuning.fit.space.values.items():
+            if isinstance(bounds, Range):
+                ends = [bounds.rounded(end / rate if bounds.times_rate else end) for end in (bounds.low, bounds.high)]
+                ends += [value for value in tried[name] if bounds.grows and value]
+                ranges[name] = (min(ends), max(ends))
+        return ranges
+
+    def record_choice(self, seeds_to_come: Iterable[int] = ()) -> None:
+        """Write the search into the runs at the chosen setting, and put withdrawn ones back on the leaderboard."""
+        search = self.search_info()
+        for seed in {*self.stored_seeds(), *seeds_to_come}:
+            reinstate(self.run(seed).folder)
+            record_search(self.run(seed).folder, search)
+
+    def withdraw_earlier_choices(self, claimed: set[Path]) -> list[Path]:
+        """Take off the leaderboard the runs that differ from the chosen setting only in what is tuned, and return them.
+
+        The `claimed` folders are some side's reported runs, and stay.
+        """
+        chosen, withdrawn = self.run(self.seeds[0]).training, []
+        for folder, run in sorted(self._maker.reported_runs().items()):
+            earlier = stored_search(folder)
+            searched = {*self.tuned, *(earlier.chosen if earlier else ())}
+            differing = differing_settings(run, chosen)
+            was_listed = self.lists_its_trials and any(
+                not differing_settings(run, self._settings_at(self.plan.typed(point))) for point, _ in self.plan.opening
+            )
+            if differing and (differing <= searched or was_listed) and folder not in claimed and withdraw(folder):
+                withdrawn.append(folder)
+        return withdrawn
 
 
-def _centres(settings: TrainSettings) -> dict[str, float]:
-    """Of the ranges that are tuned unless the user fixes the setting."""
-    if settings.outer == "msgd" or not settings.alpha:
-        return {"lr": settings.lr}
-    # ENGM's clipping shortens the step, which Adam and Muon undo.
-    return {"lr": settings.lr * (3 if settings.optimizer == "sgd" else 1), "alpha": settings.alpha}
-
-
-def _usual_range(centre: float, count: int) -> list[float]:
-    ratio = min(3, _SPAN ** (1 / max(count - 1, 1)))
-    return [_rounded(centre * ratio ** (step - count // 2), like=centre) for step in range(count)]
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
-
-
-def _rounded(value: float, like: float) -> float:
-    return round(value) if isinstance(like, int) else float(f"{value:.3g}")
+def _distinct(values: list[Any]) -> list[Any]:
+    """Return each value once: numbers in rising order, and anything else as it came."""
+    distinct = list({repr(value): value for value in values}.values())
+    return sorted(set(distinct)) if all(map(is_number, distinct)) else distinct

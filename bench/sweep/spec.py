@@ -12,15 +12,19 @@ import msgspec
 from bench.data.headers import dataset_name
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
+from bench.plugins.consent import refuse_consent_in
 from bench.records.identity import incidental
+from bench.row_words import row_words
 from bench.settings import TRANSFER, by_field_name, field_name, number, parse_settings, read_toml, setting, whole
+from bench.sweep.ranges import Asked, corners, range_in
 from bench.training.settings import PLUGINS, TrainSettings
+from bench.tuner.space import Range, Values
 from bench.wording import guess_or_choices
 
 Axes = dict[str, list[Any]]
 Point = dict[str, Any]
 
-TRAINING_OVERRIDES = ("data", "data_dir", "arch", "epochs", "train_size", "device", "plain")
+TRAINING_OVERRIDES = ("data", "data_dir", "arch", "epochs", "train_size", "device", "plain", "trust_code")
 EVALUATION_OVERRIDES = ("suite", "n", "autoattack_n")
 FILTERS = ("method", "outer", "norm")
 
@@ -30,7 +34,6 @@ _KEYS, _SEARCH_KEYS = ("workers", "baseline", "planned"), ("seed", "trials", "re
 _TRAINING = [*(field.name for field in fields(TrainSettings)), "preset", "config"]
 _EVALUATION = [*(field.name for field in fields(EvalSettings)), "autoattack_seeds"]
 _PATHS = {"config", *(f.name for kind in (TrainSettings, EvalSettings) for f in fields(kind) if f.metadata["path"])}
-_JOINS = r"\s+\+\s*|\+(?=[\sA-Za-z])|,\s+"  # between the words of a side, as in "AT + ENGM"
 _WITH_PARAMETERS = (*PLUGINS, "attack")
 # Candidates that differ in one of these are validated on different tasks.
 _CONDITIONS = ("data", "norm", "eps", "train_size", "val_size")
@@ -38,18 +41,29 @@ _CONDITIONS = ("data", "norm", "eps", "train_size", "val_size")
 
 @dataclass(frozen=True)
 class SearchSpec:
-    axes: Axes = field(default_factory=dict)
-    rows: dict[str, Axes] = field(default_factory=dict)  # further axes, by the words that describe the rows
-    seed: int | None = None  # without one, each candidate is trained on every reported seed
-    trials: int | None = None  # the most that a row gets
-    recipe: dict[str, Any] = field(default_factory=dict)  # replaces settings in the trials
+    axes: Asked = field(default_factory=dict)
+    rows: dict[str, Asked] = field(default_factory=dict)  # These apply to the rows that each key's words describe.
+    seed: int | None = None  # The trials are trained on this one.
+    trials: int | None = None  # Each row gets this many.
+    recipe: dict[str, Any] = field(default_factory=dict)  # These settings make the trials cheaper.
+    is_wanted: bool = False  # Even an empty [search] asks for tuning.
+
+    @property
+    def lists_every_trial(self) -> bool:
+        """Lists of values without a budget ask for all their combinations, and for nothing else."""
+        searched = [values for asked in [self.axes, *self.rows.values()] for values in asked.values()]
+        return bool(searched) and not self.trials and not any(isinstance(values, Range) for values in searched)
 
 
 @dataclass(frozen=True)
 class VersusSettings:
     gap: float = setting(1.0, number(0, 100), "the least difference that matters, in points of robust accuracy")
     max_seeds: int = setting(12, whole(3), "the most seeds that a side is trained on")
-    trials: int = setting(5, whole(1), "settings that each side tries; up to 3 more widen a range")
+    trials: int | None = setting(
+        None,
+        whole(1),
+        "settings that each side tries (4, and 4 for each tuned setting; more if the verdict needs them)",
+    )
 
 
 @dataclass(frozen=True)
@@ -62,16 +76,16 @@ class Spec:
     slurm: dict[str, Any] = field(default_factory=dict)
     workers: Any = 1
     baseline: str | None = None
-    planned: list[tuple[str, str]] = field(default_factory=list)  # a row and its baseline, each in words
+    planned: list[tuple[str, str]] = field(default_factory=list)  # Each is a row and its baseline, in words.
     names: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    versus: VersusSettings | None = None  # with it, the planned pairs are settled as by `bench versus`
-    sides: dict[str, Point] = field(default_factory=dict)  # the settings that their words stand for
+    versus: VersusSettings | None = None  # With it, the planned pairs are settled as by `bench versus`.
+    sides: dict[str, Point] = field(default_factory=dict)  # By their words, the settings of a contest's sides.
 
 
 @dataclass
 class _Paths:
-    """Those in a sweep's file are relative to it."""
+    """Finds the files that a sweep's file names. Its paths are relative to it."""
 
     folder: Path
     warnings: list[str] = field(default_factory=list)
@@ -89,13 +103,13 @@ class _Paths:
         if name == "attack" and value.startswith(TRANSFER):
             return TRANSFER + self._path(value.removeprefix(TRANSFER))
         if name in (*_WITH_PARAMETERS, "arch", "init") and ".py:" in value.lower():
-            file = r"[^,\s][^,]*?\.py(?=:)" if name == "augment" else r"^.*?\.py(?=:)"  # that one takes a list
+            file = r"[^,\s][^,]*?\.py(?=:)" if name == "augment" else r"^.*?\.py(?=:)"  # --augment takes a list.
             return re.sub(file, lambda found: self._path(found[0]), value, flags=re.IGNORECASE)
         is_hub_name = name == "init" and ":" in value and not (self.folder / value).exists()
         return self._path(value) if name in _PATHS and name != "attack" and not is_hub_name else value
 
     def _path(self, typed: str) -> str:
-        """One that exists only in the working directory is taken from there."""
+        """A path that exists only in the working directory is taken from there."""
         here = Path(typed).expanduser()
         beside = self.folder / here
         if here.is_absolute() or (here.exists() and not beside.exists()):
@@ -125,24 +139,32 @@ def overridden(spec: Spec, given: Mapping[str, Any]) -> Spec:
             spec = replace(spec, evaluation=spec.evaluation | {name: value})
         elif name == "seeds":
             spec = replace(spec, grids=[grid | {"seed": listed(name, value)} for grid in spec.grids])
+        elif name == "trials":
+            spec = _with_trials(spec, whole_number("--trials", value, 1))
         elif name in TRAINING_OVERRIDES:
             grids = [_fixed(grid, name, value) for grid in spec.grids]
             search = _overridden_search(spec.search, name, value)
             spec = replace(spec, train=spec.train | {name: value}, grids=grids, search=search)
         else:
-            known = [*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES, *FILTERS, "seeds"]
+            known = [*TRAINING_OVERRIDES, *EVALUATION_OVERRIDES, *FILTERS, "seeds", "trials"]
             raise UsageError(f"A sweep takes {name!r} only from its file. {guess_or_choices(name, known)}")
     return spec
 
 
-def _fixed(axes: Axes, name: str, value: Any) -> Axes:
+def _with_trials(spec: Spec, trials: int) -> Spec:
+    if spec.versus:
+        return replace(spec, versus=replace(spec.versus, trials=trials))
+    return replace(spec, search=replace(spec.search, trials=trials, is_wanted=True))
+
+
+def _fixed(axes: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
     return axes | {name: [value]} if name in axes else axes
 
 
 def _overridden_search(search: SearchSpec, name: str, value: Any) -> SearchSpec:
-    """Trials stay as cheap as they were, and never become dearer than the reported runs."""
+    """Replace one setting. Trials stay as cheap as they were, and never cost more than the reported runs."""
     recipe = dict(search.recipe)
-    with suppress(ValueError):  # named when the settings are checked
+    with suppress(ValueError):  # A bad value is named later, when the settings are checked.
         if name in recipe and not (name in ("epochs", "train_size") and float(recipe[name]) < float(value)):
             del recipe[name]
     rows = {words: _fixed(axes, name, value) for words, axes in search.rows.items()}
@@ -171,7 +193,7 @@ def _spec(name: str, content: dict[str, Any], paths: _Paths) -> Spec:
     train = paths.located(_single_values("train", content.get("train", {})))
     tables = content.get("grid") or {}
     grids = [paths.located(_axes("grid", grid)) for grid in (tables if isinstance(tables, list) else [tables])]
-    search = _search(content.get("search", {}), paths)
+    search = _search(content["search"], paths) if "search" in content else SearchSpec()
     evaluation = paths.located(_evaluation(content.get("eval", {}), [train, *grids]))
     baseline, names = content.get("baseline"), content.get("names", {})
     if not isinstance(baseline, str | None):
@@ -181,7 +203,7 @@ def _spec(name: str, content: dict[str, Any], paths: _Paths) -> Spec:
     warnings = list(dict.fromkeys(paths.warnings)) + [
         f"Warning: [search] varies {key}, so its candidates are validated on different tasks, and the easiest may win."
         for key in _CONDITIONS
-        if any(len(axes.get(key, ())) > 1 for axes in [search.axes, *search.rows.values()])
+        if any(len(corners(asked).get(key, ())) > 1 for asked in [search.axes, *search.rows.values()])
     ]
     slurm = _table("slurm", content.get("slurm", {}), None)
     planned, workers = _pairs(content.get("planned", [])), content.get("workers", 1)
@@ -193,7 +215,7 @@ def _spec(name: str, content: dict[str, Any], paths: _Paths) -> Spec:
             '[versus] needs its pairs above the first heading, as in planned = [["at engm", "at"]]. '
             "They take the place of [grid], and [search] holds only ranges."
         )
-    sides = {words: paths.located(side_settings(words)) for pair in planned for words in reversed(pair)}
+    sides = {words: paths.located(row_words(words).settings()) for pair in planned for words in reversed(pair)}
     return replace(spec, versus=parse_settings(VersusSettings, _table("versus", content["versus"], None)), sides=sides)
 
 
@@ -204,30 +226,8 @@ def _pairs(planned: Any) -> list[tuple[str, str]]:
         raise UsageError('planned lists rows with their baselines, as in planned = [["at engm", "at"]].') from None
 
 
-def side_settings(words: str) -> Point:
-    """A side is a method, an inner attack, an outer step, an optimiser or SETTING=VALUE, or several of these."""
-    settings: Point = {}
-    for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", re.sub(r"\s*=\s*", "=", re.sub(_JOINS, " ", words))):
-        key, value = (found[1], found[2]) if (found := re.fullmatch(r"([\w.-]+)=(.*)", word)) else ("", word)
-        value = re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
-        if (name := field_name(key) or _setting_meant(value)) in settings:
-            raise UsageError(f"The side {words!r} gives {name} twice. Name the other setting, as in outer={value}.")
-        settings[name] = value
-    if not settings:
-        raise UsageError("A side is words, such as trades, 'at engm' or mine.py:loss, and cannot be empty.")
-    return settings
-
-
-def _setting_meant(word: str) -> str:
-    for name in ("method", "outer", "inner", "optimizer"):
-        with suppress(UsageError):
-            parse_settings(TrainSettings, {name: word})
-            return name
-    return "method"  # whose refusal suggests a name
-
-
 def _evaluation(table: Any, others: list[dict[str, Any]]) -> dict[str, Any]:
-    """Takes an attack's parameters out of the `others`: they vary the evaluation, and need no further training."""
+    """Read [eval], and move into it any attack's parameters from the `others`, since they need no further training."""
     evaluation = _table("eval", table, _EVALUATION)
     if "device" in evaluation:
         raise UsageError("a cell is evaluated where it is trained. Put device under [train].")
@@ -247,32 +247,41 @@ def _evaluation(table: Any, others: list[dict[str, Any]]) -> dict[str, Any]:
 def _search(table: Any, paths: _Paths) -> SearchSpec:
     if not isinstance(table, dict):
         raise UsageError("search must be one table: the heading [search], then lines of NAME = [VALUES].")
-    own = {field_name(key): value for key, value in table.items() if field_name(key) in _SEARCH_KEYS}
-    axes = _axes("search", {key: value for key, value in table.items() if field_name(key) not in own})
-    if not isinstance(own.get("rows", {}), dict):
+    options = {field_name(key): value for key, value in table.items() if field_name(key) in _SEARCH_KEYS}
+    axes = _asked("search", {key: value for key, value in table.items() if field_name(key) not in options}, paths)
+    if not isinstance(options.get("rows", {}), dict):
         raise UsageError("ranges for some rows stand under a heading that describes them, such as [search.rows.engm].")
-    rows = {words: _axes(f"search.rows.{words}", ranges) for words, ranges in own.get("rows", {}).items()}
-    recipe = _single_values("search.recipe", own.get("recipe", {}))
-    searched = [key for ranges in [axes, *rows.values()] for key in ranges]
-    if isinstance(own.get("seed"), list) or "seed" in searched:
+    rows = {words: _asked(f"search.rows.{words}", asked, paths) for words, asked in options.get("rows", {}).items()}
+    recipe = paths.located(_single_values("search.recipe", options.get("recipe", {})))
+    searched = [key for asked in [axes, *rows.values()] for key in asked]
+    if isinstance(options.get("seed"), list) or "seed" in searched:
         raise UsageError(
             "[search] would pick the luckiest seed. The reported seeds belong under [grid]; "
             "to tune on one of its own, write seed = 100 under [search]."
         )
     if attacks := [key for key in [*searched, *recipe] if key.startswith("attack.")]:
         raise UsageError(f"a search looks at validation accuracy, not at {attacks[0]}. List it under [grid].")
-    if "seed" in recipe or (recipe and "seed" not in own):
-        raise UsageError("[search.recipe] needs a seed to tune on, such as seed = 100, directly under [search].")
     if twice := [key for key in recipe if key in searched]:
         raise UsageError(f"{twice[0]} is under both [search] and [search.recipe]. Keep one.")
-    if own and not searched:
-        raise UsageError("[search] lists no values to choose among, such as lr = [0.05, 0.1, 0.2].")
-    seed, trials = (
-        whole_number(f"{key} under [search]", own[key], least) if key in own else None
-        for key, least in [("seed", 0), ("trials", 1)]
-    )
-    rows = {words: paths.located(ranges) for words, ranges in rows.items()}
-    return SearchSpec(paths.located(axes), rows, seed, trials, paths.located(recipe))
+    seed = whole_number("seed under [search]", options["seed"], 0) if "seed" in options else None
+    trials = whole_number("trials under [search]", options["trials"], 1) if "trials" in options else None
+    search = SearchSpec(axes, rows, seed, trials, recipe, is_wanted=True)
+    if "seed" in recipe or (recipe and seed is None and search.lists_every_trial):
+        raise UsageError("[search.recipe] needs a seed to tune on, such as seed = 100, directly under [search].")
+    return search
+
+
+def _asked(title: str, table: Any, paths: _Paths) -> Asked:
+    return {name: searched_values(name, values) for name, values in paths.located(_axes(title, table)).items()}
+
+
+def searched_values(name: str, given: Any) -> Values:
+    """Read a list of values, or a range written LOW:HIGH."""
+    values = list(listed(name, given))
+    ranges = [found for value in values if (found := range_in(name, value))]
+    if ranges and len(values) > 1:
+        raise UsageError(f"{name} takes either a list of values or one range, such as 0.01:1.")
+    return ranges[0] if ranges else values
 
 
 def whole_number(key: str, value: Any, least: int) -> int:
@@ -294,6 +303,7 @@ def _table(title: str, table: Any, known: list[str] | None) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError(f"{title} must be a table: the heading [{title}], then lines of NAME = VALUE.")
     named = _flattened(table)
+    refuse_consent_in(named, f"[{title}]")
     if known is None:
         return named
     if "seeds" in named and "seed" not in named and title != "eval":
@@ -329,7 +339,7 @@ def _axes(title: str, table: Any) -> Axes:
 
 
 def listed(key: str, value: Any) -> Any:
-    # A range stays one, so that a huge one is refused by its length.
+    # Python's range is not expanded, so that a huge one is refused by its length.
     values = value if isinstance(value, list | tuple | range) else [value]
     if not values:
         raise UsageError(f"{key} is an empty list, which leaves no cells.")
@@ -337,13 +347,13 @@ def listed(key: str, value: Any) -> Any:
 
 
 def is_parameter(key: str) -> bool:
-    """Such as `method.share`: a keyword parameter of a user's plug-in."""
+    """Return whether the key names a keyword of a user's plug-in, as `method.share` does."""
     name, dot, _ = key.partition(".")
     return bool(dot) and name in _WITH_PARAMETERS
 
 
 def _flattened(table: Mapping[str, Any]) -> dict[str, Any]:
-    """By field name, with `method = {share = …}` as `method.share`."""
+    """Spell the keys as fields, and turn `method = {share = …}` into `method.share`."""
     pairs = []
     for key, value in table.items():
         nested = isinstance(value, dict) and field_name(key) in _WITH_PARAMETERS

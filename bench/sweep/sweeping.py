@@ -1,18 +1,17 @@
 """A sweep from its file to its leaderboard."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from bench.leaderboards.study import remember
+from bench.leaderboards.planning import adopt_plan
 from bench.progress import SILENT, Progress
-from bench.settings import by_field_name, spelled
+from bench.settings import by_field_name
 from bench.sweep.cells import Cell
 from bench.sweep.grid import Grid, expand
-from bench.sweep.job import Job
+from bench.sweep.job import Failure, Job
 from bench.sweep.runner import Runner, SweepReport
-from bench.sweep.search import Search
 from bench.sweep.spec import FILTERS, listed, overridden, read_spec
 from bench.sweep.versus import settle
 from bench.wording import counted
@@ -42,16 +41,16 @@ def run_sweep(
     if spec.versus:
         return settle(spec, runner, only, dry_run=dry_run)
 
-    grid = expand(spec, runner.out, only)
-    reported = [cell for search in grid.searches for candidate in search.candidates for cell in candidate.reported]
-    for cell in dict.fromkeys([*grid.cells, *reported]):
-        cell.check_folder()
-    if len(budgets := sorted({len(search.candidates) for search in grid.searches})) > 1:
+    grid = expand(spec, runner.out, only, download=not dry_run)
+    search = grid.search
+    if len(budgets := sorted(set(search.budgets.values()))) > 1:
         progress.note(
             f"Warning: some rows get {budgets[0]} trials and some {budgets[-1]}. For an equal budget, list more values "
             f"for the former, or put trials = {budgets[0]} under [search]."
         )
-    expected = _jobs(grid, list(map(_expected_winner, grid.searches)))
+    runs = _runs(grid, undecided=[] if search.replay() else search.sides)
+    expected = _each_cell_once([*search.jobs(), *runs])
+    runner.check_folders(expected)
     if dry_run:
         return runner.preview(expected)
     if left := [job for job in expected if not job.is_done()]:
@@ -59,43 +58,38 @@ def run_sweep(
     with runner.working(left):
         if done := len(expected) - len(left):
             progress.note(f"Already done: {done} of {counted(len(expected), 'cell')}.")
-        remember(runner.out, grid.study)
-        if grid.searches:
-            runner.perform(_jobs(grid, []), expected)
-        jobs = _jobs(grid, [_winner(search, runner) for search in grid.searches])
-        runner.perform(jobs, jobs)
+        search.run(runner, later=runs)
+        _report_choices(grid, runner)
+        jobs = _each_cell_once([*search.jobs(), *_runs(grid, undecided=search.failures)])
+        runner.perform([job for job in jobs if job.evaluates and not job.cell.trial], jobs)
         return runner.conclude(jobs)
 
 
-def _jobs(grid: Grid, winners: list[list[Cell]]) -> list[Job]:
-    """Done or not. A search that was settled elsewhere needs no trials."""
-    trials: dict[Cell, bool] = {}
-    for search in grid.searches:
-        cells = [cell for candidate in search.candidates for cell in candidate.trials]
-        trials |= dict.fromkeys(cells, search.earlier_choice() is None)
-    evaluates = {cell: cell not in trials for cell in grid.cells if trials.get(cell, True)}
-    seed_by_seed = {cell: True for cells in itertools.zip_longest(*winners) for cell in cells if cell}
-    return [Job(*pair) for pair in (evaluates | seed_by_seed).items()]
+def _runs(grid: Grid, undecided: Iterable[str]) -> list[Job]:
+    """List the reported runs, with seed 0 of every row first, so that a sweep stopped early has whole comparisons."""
+    by_row: list[list[Cell]] = []
+    for name, side in grid.search.sides.items():
+        by_row.append(list(map(side.run_stand_in if name in undecided else side.run, side.seeds)))
+    return [Job(cell, evaluates=True) for cells in itertools.zip_longest(*by_row) for cell in cells if cell]
 
 
-def _expected_winner(search: Search) -> list[Cell]:
-    """Until a search is over, its first candidate stands in for the winner."""
-    choice = search.choice()
-    if choice and (choice.search.trials == len(search.candidates) or not search.undecided):
-        return choice.winner.reported
-    return search.undecided or search.candidates[0].reported
+def _each_cell_once(jobs: Iterable[Job]) -> list[Job]:
+    """A candidate that is trained on the reported seeds and wins is listed twice. The later job does all its work."""
+    return list({job.cell: job for job in jobs}.values())
 
 
-def _winner(search: Search, runner: Runner) -> list[Cell]:
-    if (choice := search.choice()) is None:
-        runner.errors |= dict.fromkeys(search.undecided, "Every trial of its search failed or diverged.")
-        return search.undecided
-    winner, info = choice
-    runner.progress.note(
-        f"Best of {counted(info.trials, 'candidate')}, with {info.validation:.2f}% on the validation images: "
-        f"{', '.join(f'{name} = {spelled(value)}' for name, value in info.chosen.items())}, "
-        f"for {', '.join(cell.name for cell in winner.reported)}"
-    )
-    for folder in search.record(choice):
-        runner.progress.note(f"{folder.name} leaves the leaderboard. Its results are now *.result.superseded.")
-    return winner.reported
+def _report_choices(grid: Grid, runner: Runner) -> None:
+    """Put each row's chosen runs on the leaderboard in place of any earlier choice, and store the plan."""
+    search, note = grid.search, runner.progress.note
+    for name, why in search.failures.items():
+        runner.failures |= dict.fromkeys(map(search.sides[name].run_stand_in, search.sides[name].seeds), Failure(why))
+    decided = {name: side for name, side in search.sides.items() if side.chosen and name not in search.failures}
+    claimed = {side.run(seed).folder for side in search.sides.values() for seed in side.seeds}
+    study = grid.study()
+    is_tuners_choice = bool(decided) and all(side.follows_stored_search for side in decided.values())
+    adopt_plan(runner.out, study, [words for pair in study.planned for words in pair] if is_tuners_choice else [])
+    for name, side in decided.items():
+        note(f"{side.label}: {search.choice_in_words(name)}.")
+        side.record_choice(side.seeds)
+        for folder in side.withdraw_earlier_choices(claimed):
+            note(f"{folder.name} leaves the leaderboard. Its results are now *.result.superseded.")

@@ -3,14 +3,16 @@
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.progress import Progress
@@ -22,12 +24,12 @@ from bench.wording import counted
 @dataclass(frozen=True)
 class Allocation:
     device: str
-    gpus: list[str | None]  # for each worker, the one GPU that it sees; None leaves its view alone
-    threads: int  # of each worker
+    gpus: list[str | None]  # For each worker, the one GPU that it sees. None leaves its view alone.
+    threads: int  # Each worker has this many.
 
 
 def allocate(device: str | None, workers: int) -> Allocation:
-    """`workers` on each GPU, or on the CPU, but no more than there are cores.
+    """Place `workers` on each GPU, or on the CPU, but no more than there are cores.
 
     The threads do not depend on how many cells are left, so that a resumed sweep computes what an unbroken one does.
     """
@@ -47,7 +49,7 @@ def allocate(device: str | None, workers: int) -> Allocation:
 
 
 class Workers:
-    """They start when first needed and stay until `close`, since loading torch takes seconds."""
+    """The worker processes start when first needed, and stay until `close`, since loading torch takes seconds."""
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation, self.lanes = allocation, len(allocation.gpus)
@@ -57,11 +59,11 @@ class Workers:
         workers, device = min(jobs, self.lanes), self.allocation.device
         gpus = len(set(self.allocation.gpus[:workers]))
         place = f"{gpus} GPUs" if gpus > 1 else "the CPU" if device == "cpu" else device
-        threads = counted(self.allocation.threads, "thread") + " each" * (workers > 1)
-        return f"{counted(workers, 'worker')} on {place}, with {threads}"
+        each = " each" if workers > 1 else ""
+        return f"{counted(workers, 'worker')} on {place}, with {counted(self.allocation.threads, 'thread')}{each}"
 
     def run(self, jobs: Sequence[Job], progress: Progress) -> Generator[tuple[Job, Failure | None], None, None]:
-        """Yields each job as it ends."""
+        """Yield each job as it ends."""
         waiting, idle, busy = deque(jobs), deque(self._workers), dict[Future[Failure | None], tuple[_Worker, Job]]()
         while waiting or busy:
             while waiting and idle:
@@ -86,6 +88,7 @@ class _Worker:
     def __init__(self, gpu: str | None, threads: int) -> None:
         self.gpu, self.threads = gpu, threads
         self._pool: Any = None
+        self._output: _Output | None = None
         self._bar, self._task, self._done = ExitStack(), "", 0
         self._advance: Callable[[int], None]
 
@@ -99,10 +102,14 @@ class _Worker:
             environment = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"], str(self.threads))
             environment |= {"CUDA_VISIBLE_DEVICES": self.gpu} if self.gpu else {}
             self._pool = loky.ProcessPoolExecutor(1, initializer=_serve, initargs=[os.getpid()], env=environment)
-        future: Future[Failure | None] = self._pool.submit(_perform_into_log, job, self.threads)
+        self._output = _Output(job)
+        future: Future[Failure | None] = self._pool.submit(_perform_into_file, job, self.threads, self._output.file)
         return future
 
     def show(self, job: Job, progress: Progress) -> None:
+        """Bring the cell's log and its progress bar up to date."""
+        if self._output:
+            self._output.copy_to_log()
         if "task_total" not in (status := read_status(job.cell.folder)):
             return
         if status["task"] != self._task:
@@ -116,8 +123,7 @@ class _Worker:
     def finish(self, job: Job, future: Future[Failure | None]) -> Failure | None:
         from loky import BrokenProcessPool
 
-        self._bar.close()
-        self._task = ""
+        self._close_job()
         try:
             failure = future.result()
         except BrokenProcessPool:
@@ -128,13 +134,43 @@ class _Worker:
         return failure
 
     def stop(self) -> None:
-        self._bar.close()
         if self._pool is not None:
-            self._pool.shutdown(kill_workers=True)  # every file is written so as to survive this
+            self._pool.shutdown(kill_workers=True)  # Every file is written so as to survive this.
             self._pool = None
+        self._close_job()
+
+    def _close_job(self) -> None:
+        self._bar.close()
+        if self._output:
+            self._output.close()
+        self._task, self._output = "", None
+
+
+class _Output:
+    """What a worker prints may name the user's folders. So it reaches the log through a temporary file."""
+
+    def __init__(self, job: Job) -> None:
+        job.cell.folder.mkdir(parents=True, exist_ok=True)
+        descriptor, self.file = tempfile.mkstemp(prefix="bench-", suffix=".log")
+        self._reader, self._log = os.fdopen(descriptor, "rb"), Logged(job.cell.log_path)
+        self._unfinished_line = b""
+
+    def copy_to_log(self, ending: bytes = b"") -> None:
+        lines, _, self._unfinished_line = (self._unfinished_line + self._reader.read() + ending).rpartition(b"\n")
+        if lines:
+            with suppress(OSError):  # The cell reports a full disk itself.
+                self._log.note(lines.decode(errors="replace").rstrip("\n"))
+
+    def close(self) -> None:
+        self.copy_to_log(ending=b"\n")
+        self._reader.close()
+        with suppress(OSError):  # Windows keeps a file that the worker still has open.
+            Path(self.file).unlink()
 
 
 def _serve(sweep: int) -> None:
+    """Prepare a worker process, which must not outlive the process `sweep`."""
+
     def end_with_the_sweep() -> None:
         import psutil
 
@@ -143,16 +179,15 @@ def _serve(sweep: int) -> None:
         os._exit(0)
 
     parent = os.getppid()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the sweep answers it
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the sweep answers it.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=end_with_the_sweep, daemon=True).start()
 
 
-def _perform_into_log(job: Job, threads: int) -> Failure | None:
-    job.cell.folder.mkdir(parents=True, exist_ok=True)
-    with job.cell.log_path.open("ab") as log:
+def _perform_into_file(job: Job, threads: int, file: str) -> Failure | None:
+    with Path(file).open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
+            os.dup2(output.fileno(), stream.fileno())
     try:
         return perform(job, threads, Logged(job.cell.log_path))
     finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,7 +45,10 @@ def grid_of(source, only=None, **overrides):
 
 
 def cells_of(source, only=None, **overrides):
-    return grid_of(source, only, **overrides).cells
+    """The reported runs, seed by seed. A row that is still to be tuned has stand-ins."""
+    sides = grid_of(source, only, **overrides).search.sides.values()
+    by_row = [[side.run_stand_in(seed) for seed in side.seeds] for side in sides]
+    return [cell for cells in zip_longest(*by_row) for cell in cells if cell]
 
 
 class Notes(Progress):

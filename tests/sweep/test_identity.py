@@ -34,8 +34,8 @@ def project():
     return lambda tables, evaluation="": write_sweep("project/s.toml", "bars.npz", tables, evaluation)
 
 
-@pytest.mark.parametrize("line", ['"method.share" = [0.1, 0.3]', "method.share = [0.1, 0.3]"])
-def test_a_parameter_multiplies_only_the_plugins_that_have_it(line, project):
+def test_a_parameter_multiplies_only_the_plugins_that_have_it(project):
+    line = '"method.share" = [0.1, 0.3]'
     cells = cells_of(project(f"[grid]\nmethod = ['trades', 'mine.py:loss:T=2', 'mine.py:other']\n{line}"))
     assert [(cell.training.method, cell.name) for cell in cells] == [
         ("trades", "bars-trades-msgd-l2-seed0"),
@@ -46,7 +46,7 @@ def test_a_parameter_multiplies_only_the_plugins_that_have_it(line, project):
 
 
 def test_an_attacks_parameters_add_attacks_and_no_training(project):
-    tables = "[grid]\ninner = 'mine.py:attack'\ninner.steps = 4\nattack.steps = [2, 3]"
+    tables = "[grid]\ninner = 'mine.py:attack'\n'inner.steps' = 4\nattack.steps = [2, 3]"
     (cell,) = cells_of(project(tables, "attack = ['mine.py:attack', 'torchattacks:FGSM']"))
     assert cell.training.inner == "project/mine.py:attack:steps=4"
     assert cell.evaluation.attack == (*(f"project/mine.py:attack:steps={n}" for n in (2, 3)), "torchattacks:FGSM")
@@ -62,11 +62,11 @@ def test_an_attacks_parameters_add_attacks_and_no_training(project):
 )
 def test_a_parameter_that_no_plugin_has_is_refused(methods, message, project, nothing_runs):
     with pytest.raises(UsageError, match=message):
-        run_sweep(project(f"[grid]\nmethod = {methods}\nmethod.shar = [1, 2]"))
+        run_sweep(project(f"[grid]\nmethod = {methods}\n'method.shar' = [1, 2]"))
 
 
 def test_a_filter_picks_a_plugin_by_its_name_with_all_its_parameters(project):
-    sweep = project("[grid]\nmethod = ['at', 'mine.py:loss']\nmethod.share = [0.1, 0.3]")
+    sweep = project("[grid]\nmethod = ['at', 'mine.py:loss']\n'method.share' = [0.1, 0.3]")
     assert len(cells_of(sweep, {"method": ["mine.py:loss"]})) == 2
 
 

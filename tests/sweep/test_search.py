@@ -1,16 +1,12 @@
 import json
 import shutil
 from dataclasses import asdict
-from itertools import combinations, product
 from pathlib import Path
-from statistics import correlation
 
 import pytest
-from scipy.stats import rankdata
 
 from bench.records.run import Run
 from bench.records.store import read_results
-from bench.sweep.search import quasi_random
 from bench.sweep.sweeping import run_sweep
 from tests.sweep.helpers import METHODS, Notes, contents, grid_of, run_in_this_process, write_sweep
 
@@ -32,7 +28,7 @@ def ranked(out):
 
 
 def pretend_trained(cell, validation):
-    cell.mark_trained(cell.inputs(), list(validation))
+    cell.mark_trained(cell.inputs(), validation and list(validation))
     Run(cell.folder).config_path.touch()
 
 
@@ -59,8 +55,10 @@ def test_trials_have_their_own_seed_and_recipe_and_only_the_winner_is_reported(t
     poor, good = (max(e["val_clean"] for e in Run(tuned_once.out / c.name).history()) for c in tuned_once.cells[:2])
     assert good > poor
     search = {"chosen": {"lr": 0.05}, "tried": {"lr": [1e-9, 0.05]}, "trials": 2, "seeds": [100]}
-    search |= {"recipe": {"epochs": 6}, "validation": good, "spread": None, "attack": None, "images": None}
-    assert [asdict(result.training.search) for result in read_results([tuned_once.out])] == [search] * 2
+    search |= {"recipe": {"epochs": 6}, "validation": pytest.approx(good), "spread": None, "attack": None}
+    for result in read_results([tuned_once.out]):
+        assert {key: asdict(result.training.search)[key] for key in search} == search
+        assert [trial.score for trial in result.training.search.history] == pytest.approx([poor, good])
 
 
 def test_a_wider_search_that_confirms_the_winner_only_updates_its_record(tuned, performed):
@@ -129,25 +127,25 @@ def test_without_a_seed_of_its_own_every_candidate_is_trained_on_every_seed(data
     ("validation", "chosen"),
     [
         ([[(90, 95), (10, 95)], [(60, 70), (50, 70)]], 1),
-        ([[(50, 60), (50, 60)], [(50, 70), (50, 60)]], 1),
         ([[(50, 60), (50, 60)], [(50, 60), (50, 60)]], 0),
         ([[(99, 99), None], [(10, 10), (10, 10)]], 1),
     ],
-    ids=["mean over seeds", "then clean accuracy", "then the first listed", "every seed must be trained"],
+    ids=["mean over seeds", "then the first listed", "no seed may diverge"],
 )
 def test_the_rule_that_picks_a_searchs_winner(validation, chosen, data):
-    (search,) = grid_of(write_sweep("s.toml", data, "[grid]\nseed = [0, 1]\n[search]\nlr = [0.1, 0.2]")).searches
-    for candidate, by_seed in zip(search.candidates, validation, strict=True):
-        for cell, accuracies in zip(candidate.trials, by_seed, strict=True):
-            if accuracies:
-                pretend_trained(cell, accuracies)
-    assert search.choice().winner == search.candidates[chosen]
+    search = grid_of(write_sweep("s.toml", data, "[grid]\nseed = [0, 1]\n[search]\nlr = [0.1, 0.2]")).search
+    (side,) = search.sides.values()
+    for (point, _), by_seed in zip(side.plan.opening, validation, strict=True):
+        for job, accuracies in zip(side.trial_jobs(point), by_seed, strict=True):
+            pretend_trained(job.cell, accuracies)
+    assert search.replay()
+    assert side.run(0).training.lr == [0.1, 0.2][chosen]
 
 
 def test_a_row_searches_only_what_it_reads_in_ranges_of_its_own(data):
     tables = "[grid]\nouter = ['msgd', 'engm']\n[search]\nlr = [1, 2]\nalpha = [3, 4]\n[search.rows.ENGM]\nlr = [5]"
-    searches = grid_of(write_sweep("s.toml", data, tables)).searches
-    assert [[candidate.values for candidate in search.candidates] for search in searches] == [
+    sides = grid_of(write_sweep("s.toml", data, tables)).search.sides.values()
+    assert [[point for point, _ in side.plan.opening] for side in sides] == [
         [{"lr": 1}, {"lr": 2}],
         [{"lr": 5, "alpha": 3}, {"lr": 5, "alpha": 4}],
     ]
@@ -158,16 +156,39 @@ def test_unequal_budgets_are_named_and_one_key_evens_them(budget, trials, warned
     tables = f"[grid]\nouter = ['msgd', 'engm']\n[search]\nseed = 9\nlr = [1, 2]\nalpha = [3, 4]\n{budget}"
     sweep, notes = write_sweep("s.toml", "absent.npz", tables), Notes()
     run_sweep(sweep, dry_run=True, progress=notes)
-    assert [len(search.candidates) for search in grid_of(sweep).searches] == trials
+    assert list(grid_of(sweep).search.budgets.values()) == trials
     assert ("put trials = 2 under [search]" in notes.text) == warned
 
 
-@pytest.mark.parametrize("axes", [1, 2, 3])
-def test_a_budget_tries_every_value_varies_the_settings_apart_and_a_larger_one_reuses_its_trials(axes):
-    points = [dict(enumerate(values)) for values in product([0.1, 0.4, 0.2, 1, 0.05], repeat=axes)]
-    five = [points[index] for index in quasi_random(points, 5)]
-    assert all(len({point[axis] for point in five}) == 5 for axis in range(axes))
-    ranks = [rankdata([point[axis] for point in five]) for axis in range(axes)]
-    assert all(abs(correlation(one, other)) < 0.75 for one, other in combinations(ranks, 2))
-    assert points[quasi_random(points, 1)[0]] == dict.fromkeys(range(axes), 0.2)
-    assert all(set(quasi_random(points, count)) <= set(quasi_random(points, count + 1)) for count in range(1, 9))
+TUNER = "[grid]\nmethod = ['at', 'trades']\nseed = [0, 1]\n[search]\ntrials = 4\n"
+
+
+def test_a_search_with_a_budget_tunes_what_matters_and_its_results_alone_show_it_done(data, performed):
+    sweep = write_sweep("s.toml", data, TUNER + "[search.rows.trades]\nkl-weight = '2:3'")
+    Path(sweep).write_text("baseline = 'at'\n" + Path(sweep).read_text())
+    assert not run_sweep(sweep, "out").failed
+    searches = {r.training.settings["method"]: r.training.search for r in read_results([Path("out")])}
+    assert [list(search.chosen) for search in searches.values()] == [
+        ["lr", "weight_decay"],
+        ["lr", "weight_decay", "kl_weight"],
+    ]
+    default, *others = searches["trades"].history
+    assert (default.origin, default.settings) == ("default", {"lr": 0.1, "weight_decay": 0.0005, "kl_weight": 6})
+    assert all(2 <= trial.settings["kl_weight"] <= 3 for trial in others if trial.origin == "proposed")
+    assert searches["trades"].ranges["kl_weight"] == (2, 3) and len(others) == 3
+    for result in read_results([Path("out")]):
+        assert result.training.search.chosen.items() <= result.training.settings.items()
+
+    performed.clear()
+    for path in Path("out").rglob("*"):
+        if path.is_file() and not path.name.endswith(".result.json"):
+            path.unlink()
+    assert [cell.state for cell in run_sweep(sweep, "out").cells] == ["finished"] * 4
+    assert not performed
+
+
+def test_a_shorter_trial_gets_the_total_decay_of_the_reported_runs(data):
+    sweep = write_sweep("s.toml", data, "[grid]\nepochs = 8\n[search]\n[search.recipe]\nepochs = 2")
+    (side,) = grid_of(sweep).search.sides.values()
+    (job,) = side.trial_jobs({"lr": 0.1, "weight_decay": 0.001})
+    assert (job.cell.training.epochs, job.cell.training.weight_decay) == (2, 0.004)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from bench.errors import UsageError
-from bench.sweep.grid import MOST_CELLS
+from bench.sweep.cell_maker import MOST_CELLS
 from bench.sweep.sweeping import run_sweep
 from tests.sweep.helpers import cells_of, grid_of
 
@@ -76,11 +76,18 @@ def test_other_spellings_give_the_same_cells(content):
         ("[grid]\nlr = []", "empty list"),
         ("[grid]\ndevice = ['cpu', 'cuda']", "belongs under [train]"),
         ("[search]\nseed = [0, 1]", "luckiest seed"),
-        ("[grid]\nseed = [0, 1]\n[search]\nseed = 1\nlr = [1, 2]", "seed 1 is both tuned on and reported"),
+        ("[grid]\nseed = [0, 1]\n[search]\nseed = 1\nlr = [1, 2]", "Seed 1 is both tuned on and reported"),
         ("[search]\nlr = [1, 2]\n[search.recipe]\nepochs = 1", "needs a seed to tune on"),
         ("[search]\nseed = 9\nepochs = [1, 2]\n[search.recipe]\nepochs = 1", "both [search] and [search.recipe]"),
         ("[search]\nseed = 9\nalpha = [1, 2]\nrecipe.outer = 'msgd'\n[grid]\nouter = 'engm'", "no difference"),
-        ("[search]\nseed = 9", "no values to choose among"),
+        ("[search]\nlr = '1:0.1'", "the lower one first"),
+        ("[search]\nlr = ['0.1:1', 2]", "either a list of values or one range"),
+        ("[search]\nmomentum = '0.5:2'", "--momentum cannot be 2"),
+        ("[train]\n[eval]\ntrust-code = true", "only you can give that consent"),
+        ("[grid]\ntrust_code = [true]", "only you can give that consent"),
+        ("[train]\n[names]\nmart = 'MART'", "describes none of its rows"),
+        ("planned = [['at', 'mart']]\n[versus]\n[search.rows.muon]\nlr = [1, 2]", "describes none of its rows"),
+        ("[grid]\nmethod = 'a.py:loss'\nmethod.share = [1]", 'as in "method.share" = 0.3'),
         ("[search]\ntrials = 0\nlr = [1, 2]", "trials under [search] cannot be 0"),
         ("[search]\ntrails = 3", "Did you mean trials?"),
         ("[search.rows.engn]\nlr = [1, 2]", "describes none of its rows: at + msgd"),
@@ -114,7 +121,7 @@ def test_a_misspelled_preset_or_file_gets_a_suggestion(typed, meant):
 
 def test_the_limit_admits_a_grid_of_its_size_and_no_larger():
     assert len(names("[grid]", seeds=range(MOST_CELLS))) == MOST_CELLS
-    with pytest.raises(UsageError, match="has 2,001 cells, and a sweep holds at most 2,000"):
+    with pytest.raises(UsageError, match="makes 2,001 cells, and a sweep holds at most 2,000"):
         names("[grid]", seeds=range(MOST_CELLS + 1))
 
 
@@ -165,8 +172,8 @@ def test_a_flag_that_cannot_apply_is_refused(given, message, nothing_runs):
 
 def test_every_row_is_planned_against_the_baseline_unless_the_file_plans():
     grid = "[grid]\nmethod = ['at', 'trades', 'mart']\nnorm = ['l2', 'linf']\nseed = [0, 1, 2, 3]"
-    study = grid_of(written(f"baseline = 'at'\n{grid}")).study
+    study = grid_of(written(f"baseline = 'at'\n{grid}")).study()
     assert [(len(study.runs[row]), control) for row, control in study.planned] == [(8, "at")] * 2
     assert study.looks == [4]
-    assert grid_of(written(f"planned = [['mart', 'trades']]\n{grid}")).study.planned == [("mart", "trades")]
-    assert grid_of(written(grid)).study.planned == []
+    assert grid_of(written(f"planned = [['mart', 'trades']]\n{grid}")).study().planned == [("mart", "trades")]
+    assert grid_of(written(grid)).study().planned == []
