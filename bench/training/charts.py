@@ -74,7 +74,8 @@ def _plot_gradients(folder: Path, title: str, history: History) -> None:
     norms.set_ylim(0, None)
     norms.legend(frameon=False)
     _line(variance, history, "gradient_variance", OTHER)
-    variance.set(title="variance of the weighted gradients", ylim=(0, None))
+    variance.axhline(0, color=OTHER, linewidth=0.5)  # It brings zero into view, and leaves a margin above the curve.
+    variance.set_title("variance of the weighted gradients")
     _line(clipping, history, "clipped_share", ROBUST, "share with norm above α")
     _line(clipping, history, "mean_weight", CLEAN, "mean weight")
     clipping.set(title="clipping", ylim=(-0.03, 1.03))

@@ -184,21 +184,21 @@ class Feed:
         places = [self._cluster.shard(batch) for batch in torch.arange(sum(self.sizes)).split(self.sizes)]
         seed = derived_seed(self.settings.seed, epoch, "images")
         shares = _Shares(self.train, self.extra, self._augmentations, torch.cat(numbers), places, seed)
-        on_a_gpu = self.device.type == "cuda"
+        pinned = self.device.type == "cuda" and _can_pin_memory()
         workers = self._workers()
         loader = DataLoader(
             shares,
             batch_size=None,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
-            pin_memory=on_a_gpu,  # From pinned memory, the copy to the GPU makes nobody wait.
+            pin_memory=pinned,  # From pinned memory, the copy to the GPU makes nobody wait.
             generator=torch.Generator(),  # Without one, it would draw from the generator that dropout uses.
         )
         for size, share in zip(self.sizes, _received(loader), strict=True):
             if isinstance(share, UsageError):
                 raise share
             x = torch.zeros(size, *self.train.shape, device=self.device)
-            self._cluster.shard(x).copy_(as_pixels(share.to(self.device, non_blocking=on_a_gpu)))
+            self._cluster.shard(x).copy_(as_pixels(share.to(self.device, non_blocking=pinned)))
             yield x
 
     def _workers(self) -> int:
@@ -261,6 +261,15 @@ class _Shares(Dataset[Tensor | UsageError]):
         else:
             image = split.example(index)
         return self._transform(image, derived_seed(self._seed, place))
+
+
+def _can_pin_memory() -> bool:
+    """Pinning is only a speed-up, so training does without it where the driver refuses."""
+    try:
+        torch.zeros(1).pin_memory()
+    except RuntimeError:
+        return False
+    return True
 
 
 class _LoaderDied(RuntimeError):

@@ -36,7 +36,18 @@ def test_the_command_fills_the_run_folder(tmp_path, capsys):
         *("best.safetensors", "last.safetensors", "resume.safetensors"),
     }
     assert set(run.history()[0]) == {
-        *("epoch", "lr", "loss", "eligible", "val_clean", "val_robust", "val_one_step", "seconds", "fit_correlation"),
+        *(
+            "epoch",
+            "lr",
+            "loss",
+            "eligible",
+            "val_clean",
+            "val_robust",
+            "val_one_step",
+            "passes",
+            "seconds",
+            "fit_correlation",
+        ),
         *("norm_p10", "norm_median", "norm_p90", "clipped_share", "mean_weight", "gradient_variance"),
     }
     assert all(Image.open(tmp_path / name).width > 1000 for name in ("curves.png", "gradients.png"))
