@@ -114,6 +114,13 @@ class L2(Ball):
     def direction(self, gradient: Tensor) -> Tensor:
         return unit(gradient.nan_to_num(0.0))
 
+    def linear_gain(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self.eps * length(gradient).flatten()
+
+    def stirred(self, x: Tensor, generator: Generator) -> Tensor:
+        """Go beyond the ball: noise spreads its length over all values, where an attack spends it on a unit's few."""
+        return self.scaled(4).random_corner(x, generator)
+
 
 class Linf(Ball):
     norm, symbol, spellings, peer_name = "linf", "ℓ∞", ("inf", "linfinity", "ℓ∞"), "Linf"
@@ -146,6 +153,9 @@ class Linf(Ball):
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
+
+    def linear_best(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self.clip(x.add(gradient.sign(), alpha=self.eps))
 
     def _shrink(self, change: Tensor, radius: float | Tensor) -> Tensor:
         return change.clamp_(-radius, radius)  # type: ignore[arg-type]

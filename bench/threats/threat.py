@@ -141,6 +141,14 @@ class Threat(ABC):
         """Return where an attack of only one step goes from `point`."""
         return self.project(point.add(self.stride(gradient, x), alpha=2 * self.radius), x)
 
+    def linear_best(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """Return the allowed input that would be best if the model were linear, or one near it."""
+        return self.project(x.add(self.stride(gradient, x), alpha=2 * self.radius), x)
+
+    def linear_gain(self, gradient: Tensor, x: Tensor) -> Tensor:
+        """Return how much a linear function with this gradient can rise within the set. It may err upward."""
+        return (self.linear_best(gradient, x) - x).mul_(gradient).flatten(1).sum(1)
+
     def random_point(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         return self.project(x + self.start(x, generator), x)
 
