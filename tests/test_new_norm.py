@@ -4,29 +4,30 @@ import pytest
 import torch
 
 import bench
-from bench import norms
-from bench.attacks.threat import Threat
+from bench.threats import THREATS, make_threat
+from bench.threats.balls import Ball
+from bench.threats.tensors import nonzero, peak, per_example
 
 
-class L4(norms.Norm):
-    name, symbol, spellings = "l4", "ℓ4", ("4",)
-    eps, step = 0.3, 0.06
+class L4(Ball):
+    norm, symbol, spellings = "l4", "ℓ4", ("4",)
+    cifar_eps, cifar_step = 0.3, 0.06
 
     def size(self, change):
-        return norms.per_example(change.flatten(1).norm(4, dim=1), change)
+        return per_example(change.flatten(1).norm(4, dim=1), change)
 
-    def start(self, like, eps, generator):
-        return self.project(torch.empty_like(like).uniform_(-eps, eps, generator=generator), eps)
+    def start(self, x, generator=None):
+        return self._shrink(torch.empty_like(x).uniform_(-self.eps, self.eps, generator=generator), self.eps)
 
     def direction(self, gradient):
-        steepest = gradient.sign() * (gradient.abs() / norms.nonzero(norms.peak(gradient))) ** (1 / 3)
-        return steepest / norms.nonzero(self.size(steepest))
+        steepest = gradient.sign() * (gradient.abs() / nonzero(peak(gradient))) ** (1 / 3)
+        return steepest / nonzero(self.size(steepest))
 
 
 def test_a_new_norm_trains_attacks_and_ranks(tmp_path, monkeypatch, no_plots):
     with pytest.raises(bench.UsageError, match="--norm cannot be 'l4'"):
         bench.train(tmp_path, norm="l4")
-    monkeypatch.setitem(norms.NORMS, "l4", L4())
+    monkeypatch.setitem(THREATS, "l4", L4)
     given = {"norm": "L4", "arch": "fc-a", "epochs": 8, "device": "cpu"}
     results = {}
     for name, recipe in [("natural", {"method": "natural"}), ("at", {}), ("quick", {"inner": "quick"})]:
@@ -37,7 +38,7 @@ def test_a_new_norm_trains_attacks_and_ranks(tmp_path, monkeypatch, no_plots):
     assert robust["natural"] + 3 < robust["at"] < results["at"].accuracy["clean"] - 10
 
     x = torch.full((1, 64), 0.5)
-    assert Threat("l4", 0.3, 0.06, 1).contains(x + torch.tensor([[0.106], [0.107]]), x).tolist() == [True, False]
+    assert make_threat("l4").contains(x + torch.tensor([[0.106], [0.107]]), x).tolist() == [True, False]
     (board,) = bench.leaderboard([tmp_path], out=tmp_path / "board").to_dict()["boards"]
     assert len(board["rows"]) == 3
     assert "ℓ4" in (tmp_path / "board/leaderboard.md").read_text(encoding="utf-8")
