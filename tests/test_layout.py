@@ -12,7 +12,7 @@ LINKED = ("attacks", "models", "leaderboards")
 # Any folder may import these modules, because they import only each other.
 LEAF_NAMES = ("errors", "wording", "suites", "files", "plugins.naming")
 # Any folder may import these too. Loading them loads more than the leaves, but no torch.
-SHARED_NAMES = ("records", "plugins", "figures", "methods", "row_words", "threats", "norms")
+SHARED_NAMES = ("records", "plugins", "figures", "methods", "row_words", "threats")
 
 
 def imports(folder):
