@@ -42,7 +42,10 @@ SUITES = {
     "standard": ("pgd20", "fast", "autoattack"),
     "all": ("pgd20", "fast", "autoattack"),
     "deep": ("pgd20", "fast", "deep"),
+    "verdict": ("fast",),
 }
+# This suite does only what a comparison reads. It attacks no other epoch of a run, and draws no sheet of breaks.
+VERDICT_SUITE = "verdict"
 
 
 def attack_of(key: str) -> AttackInfo:

@@ -11,6 +11,7 @@ from bench.attacks.checks import Flags
 from bench.evaluation.outcomes import Outcome
 from bench.records.result import Flag
 from bench.settings import TRANSFER
+from bench.suites import attack_of
 
 _FEWEST_TO_SHOW_A_COLLAPSE = 10  # examples
 _COLLAPSED_SHARE = 0.9
@@ -50,14 +51,15 @@ def check_accuracy(correct: int, examples: int, classes: int) -> Flags:
 
 
 def check_transfer(outcomes: dict[str, Outcome]) -> Flags:
-    """Flag a model that points made for another model harm more than its own PGD-20 does."""
-    white_box, transfers = outcomes["pgd20"], [key for key in outcomes if key.startswith(TRANSFER)]
-    best = min(transfers, key=lambda key: outcomes[key].count, default="pgd20")
+    """Flag a model that points made for another model harm more than the weakest of our attacks on itself does."""
+    weakest = "pgd20" if "pgd20" in outcomes else "fast"
+    white_box, transfers = outcomes[weakest], [key for key in outcomes if key.startswith(TRANSFER)]
+    best = min(transfers, key=lambda key: outcomes[key].count, default=weakest)
     if white_box.count - outcomes[best].count <= max(1, _TRANSFER_MARGIN * len(white_box)):
         return {}
     return {
         "transfer_beats_white_box": f"Examples made on another model ({best}) leave {outcomes[best].percent:.1f}% "
-        f"correct, and PGD-20 on this one {white_box.percent:.1f}%: a sign of masked gradients."
+        f"correct, and {attack_of(weakest).name} on this one {white_box.percent:.1f}%: a sign of masked gradients."
     }
 
 

@@ -22,7 +22,7 @@ class Forecast:
         self._passes_done, self._seconds_done = 0.0, 0.0
         count = int(correct.sum())
         self._passes_after_attacks = sum(figure.passes(plan.target, count) for figure in plan.figures)
-        if plan.target.subject.run:  # Its last epoch meets PGD-20.
+        if plan.target.subject.run and not plan.is_for_a_verdict:  # Its last epoch meets PGD-20.
             self._passes_after_attacks += attack_of("pgd20").passes * count
 
     def announce(self, check_passes: int) -> None:

@@ -176,7 +176,8 @@ class Measurement:
             self._run_attack(attack)
             seconds = self.seconds[attack.key] / self.workspace.cluster.size
             forecast.correct_after(attack, seconds, self.best_known.standing)
-        self.flags |= inspection.check_pgd(self.outcomes, self.best_known, thorough)
+        if "pgd20" in self.outcomes:
+            self.flags |= inspection.check_pgd(self.outcomes, self.best_known, thorough)
         self.flags |= doubts.check_transfer(self.outcomes)
 
     def _run_attack(self, attack: Attack) -> None:

@@ -13,6 +13,7 @@ from bench.evaluation.added import FromTorchattacks, OwnAttack, Transfer
 from bench.evaluation.attacks import Attack, AutoAttack, Deep, Fast, Pgd
 from bench.evaluation.figures import asked_figures
 from bench.evaluation.figures.figure import Figure
+from bench.evaluation.figures.kept_epochs import KeptEpochs
 from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import Subject, open_source
 from bench.evaluation.target import Target
@@ -20,7 +21,7 @@ from bench.opening.model import open_on_data
 from bench.plugins.naming import Plugin
 from bench.progress import Progress
 from bench.settings import TRANSFER
-from bench.suites import SUITES
+from bench.suites import SUITES, VERDICT_SUITE
 
 _BREAKS_PICTURED = 8
 
@@ -35,6 +36,11 @@ class AttackPlan:
     keeps_every_break: bool = False
     notes: dict[str, list[str]] = field(default_factory=dict)  # By attack, why one of the suite is left out.
 
+    @property
+    def is_for_a_verdict(self) -> bool:
+        """Say whether it leaves out what no comparison reads: a run's other epochs, and the sheet of breaks."""
+        return self.settings.suite == VERDICT_SUITE
+
 
 def check_files(settings: EvalSettings) -> None:
     """Refuse a mistake before any model is loaded."""
@@ -45,8 +51,8 @@ def check_files(settings: EvalSettings) -> None:
 
 def plan_evaluation(subject: Subject, settings: EvalSettings, progress: Progress) -> AttackPlan:
     threat, suite, notes = subject.threat, SUITES[settings.suite], {}
-    attacks: list[Attack] = [Pgd(threat)]
-    if settings.steps and settings.steps != threat.steps:
+    attacks: list[Attack] = [Pgd(threat)] if "pgd20" in suite else []
+    if settings.steps and not (attacks and settings.steps == threat.steps):
         attacks.append(Pgd(replace(threat, steps=settings.steps)))
     if Fast.key in suite:
         attacks.append(Fast())
@@ -60,6 +66,8 @@ def plan_evaluation(subject: Subject, settings: EvalSettings, progress: Progress
 
     plan = _plan(subject, settings, progress, attacks)
     figures = asked_figures(settings)
+    if plan.is_for_a_verdict:
+        figures = [figure for figure in figures if not isinstance(figure, KeptEpochs)]
     for figure in figures:
         figure.prepare(plan.target, settings, progress)
     return replace(

@@ -73,7 +73,7 @@ def store(result: Result, measurement: Measurement, folder: Path) -> Path:
     write_result(path, result)
 
     # Drawing is most of what repeating an evaluation costs, so a picture that exists is kept.
-    if settings.examples or not Path(f"{stem}.examples.pdf").exists():
+    if settings.examples or not (measurement.plan.is_for_a_verdict or Path(f"{stem}.examples.pdf").exists()):
         plot_examples(measurement, result, Path(f"{stem}.examples.png"))
     for figure in FIGURES:
         if figure.picture and not Path(f"{stem}.{figure.picture}.pdf").exists():

@@ -53,8 +53,8 @@ def attack_other_epoch(best: Measurement, checkpoint: Path, heading: str) -> dic
 
 
 def attack_last_epoch(best: Measurement, run: Run) -> str | None:
-    """Return the last epoch's outcomes under PGD-20, if anything is attacked at all."""
-    if not best.subject.threat.eps:
+    """Return the last epoch's outcomes under PGD-20, if the best epoch met it too."""
+    if "pgd20" not in best.outcomes:
         return None
     return attack_other_epoch(best, run.checkpoint("last"), "The last checkpoint, for Overfit:")["pgd20"]
 

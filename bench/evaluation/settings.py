@@ -74,7 +74,8 @@ class EvalSettings(DataSettings):
     suite: str = setting(
         "standard",
         choice(*SUITES),
-        "pgd: PGD-20; fast: and our attack; deep: and a long search; standard (or all): fast and AutoAttack",
+        "pgd: PGD-20; fast: and our attack; deep: and a long search; standard (or all): fast and AutoAttack; "
+        "verdict: our attack alone",
         _ATTACKS,
         affects="scope",
     )

@@ -151,6 +151,14 @@ class TargetedSuccess:
 
 
 @dataclass(frozen=True)
+class Proved:
+    """The examples for which no break exists. Their share is a lower bound on the robust accuracy."""
+
+    outcomes: str  # One character for each example: "1" if it is proved.
+    accuracy: float
+
+
+@dataclass(frozen=True)
 class Result:
     """One model, evaluated on some examples under one threat."""
 
@@ -186,6 +194,8 @@ class Result:
     smallest: list[float | None] | None = None  # Each example's smallest breaking radius. It is 0 if misclassified.
     targeted: TargetedSuccess | None = None
     claim: Claim | None = None
+    proved: Proved | None = None
+    row: str | None = None  # The leaderboard's row in which an outside model counts as one seed.
     invocation: Invocation | None = None  # The flags of `bench eval`. A model in memory has none.
     sweep: CellRecord | None = None
     lent_hashes: bool | None = None  # It was stored without a hash of the user's code, and has another result's.
@@ -288,6 +298,7 @@ class Result:
         except msgspec.ValidationError as error:
             raise ResultError(f"it is damaged ({str(error).replace('`$.', '`')})") from None
         result._check_outcomes()
+        result._check_proofs()
         if result.threat.norm not in THREATS or not 0 <= result.threat.eps < math.inf:
             raise ResultError(f"its threat ({result.threat.norm}, ε = {result.threat.eps}) is not one that bench has")
         accuracy = result.accuracy
@@ -309,6 +320,16 @@ class Result:
                 raise ResultError(f"`outcomes.{attack}` has {len(kept)} examples but `clean` has {self.examples}")
         if self.labels and (len(self.labels.split()) != self.examples or not self.labels.replace(" ", "").isdecimal()):
             raise ResultError("`labels` should be one class number per example")
+
+    def _check_proofs(self) -> None:
+        if not (proved := self.proved):
+            return
+        if len(proved.outcomes) != self.examples or proved.outcomes.strip("01"):
+            raise ResultError("`proved.outcomes` should be one 0 or 1 per example")
+        if not abs(proved.accuracy - 100 * count_ones(proved.outcomes) / self.examples) < 1e-6:
+            raise ResultError(f"`proved.accuracy` says {proved.accuracy}, which its outcomes do not give")
+        if int(proved.outcomes, 2) & ~int(self.outcomes["best_known"], 2):
+            raise ResultError("it holds a proof for an example that an attack broke")
 
 
 @dataclass(frozen=True)

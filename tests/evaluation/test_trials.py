@@ -41,3 +41,17 @@ def test_a_trial_meets_only_the_suites_strongest_own_attack(tmp_path):
 def test_a_false_defence_cannot_win_a_trial_that_pgd_scores(tmp_path):
     accuracy = scored(trained(tmp_path, "(16 * x).round() / 16"), "pgd").accuracy
     assert accuracy["best_known"] == accuracy["fast"] < accuracy["pgd20"] - 10
+
+
+def test_a_seed_stores_only_what_a_verdict_reads_and_a_later_evaluation_adds_the_rest(tmp_path, pictures):
+    run = trained(tmp_path, "(16 * x).round() / 16")
+    seed = bench.evaluate_checkpoint(run.folder, suite="verdict", n=60)
+    assert list(seed.outcomes) == ["clean", "fast", "best_known"]
+    assert seed.training.last_outcomes is None
+    assert [path.suffix for path in (run.folder / "results").iterdir()] == [".json"]
+
+    whole = bench.evaluate_checkpoint(run.folder, suite="fast", n=60)
+    assert (whole.outcomes["fast"], whole.seconds["fast"]) == (seed.outcomes["fast"], seed.seconds["fast"])
+    assert whole.training.overfit is not None
+    assert list((run.folder / "results").glob("*.examples.png"))
+    assert seed.flags == [flag for flag in whole.flags if flag.doubts("fast")] != []
