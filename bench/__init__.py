@@ -34,7 +34,7 @@ __all__ = [
     "versus",
 ]
 
-# Imported on first use, because torch takes seconds to load.
+# These are imported on first use, because torch takes seconds to load.
 _HOMES = {
     "Result": "records.result",
     "compare": "leaderboards.comparing",
@@ -53,4 +53,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bench' has no attribute {name!r}")
-    return getattr(import_module(f"bench.{_HOMES[name]}"), name)
+    from bench.keywords import signature_with_keywords
+
+    found = getattr(import_module(f"bench.{_HOMES[name]}"), name)
+    if not isinstance(found, type) and not hasattr(found, "__signature__"):
+        found.__signature__ = signature_with_keywords(found)
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

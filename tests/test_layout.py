@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LINKED = ("attacks", "models", "leaderboards")
 # Any folder may import these modules, because they import only each other.
-LEAF_NAMES = ("errors", "wording", "suites", "files", "plugins.naming")
+LEAF_NAMES = ("errors", "wording", "suites", "files", "keywords", "plugins.naming")
 # Any folder may import these too. Loading them loads more than the leaves, but no torch.
 SHARED_NAMES = ("records", "plugins", "figures", "methods", "row_words", "threats")
 
