@@ -11,7 +11,7 @@ import msgspec
 from bench.errors import ModelError, UsageError
 from bench.files import write_file, write_json
 from bench.records.behaviour import Sample
-from bench.records.tuning import SearchInfo as SearchInfo
+from bench.records.tuning import SearchInfo
 from bench.records.upgrade import upgraded_config
 from bench.wording import cause
 
