@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from bench.models.simplifiers import Simplifier
-from bench.training.loop import train
+from bench.training.flow import train
 from tests.training import oracles
 from tests.training.helpers import QUICK, batch, network, stepper_for, take_step, weights
 from tests.training.oracles import flat

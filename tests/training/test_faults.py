@@ -20,7 +20,7 @@ from bench.files import locked
 from bench.records.divergence import Divergence, read_divergence
 from bench.records.identity import defining
 from bench.records.run import Run
-from bench.training.loop import train
+from bench.training.flow import train
 from bench.training.settings import train_settings
 from tests.training.helpers import QUICK, QUICK_FLAGS, interrupt, weights, without_times
 

@@ -14,7 +14,7 @@ from bench.models.sources import open_model
 from bench.records.run import Run
 from bench.training import loop
 from bench.training.feed import Feed
-from bench.training.loop import train
+from bench.training.flow import train
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
 from tests.training.helpers import QUICK, QUICK_FLAGS, interrupt, weights, without_times

@@ -10,7 +10,7 @@ import torch
 
 from bench.hardware.cluster import ALONE
 from bench.records.run import Run
-from bench.training.loop import train
+from bench.training.flow import train
 from tests.training.helpers import QUICK, QUICK_FLAGS, interrupt, weights, without_times
 from tests.training.torchrun_worker import CASES, trained
 
