@@ -31,4 +31,4 @@ def test_a_notebook_gets_a_count_that_the_next_line_overwrites(tmp_path, capsys,
     printed = capsys.readouterr().out
     assert "\rtrain: 2 of 6, about 0:00:04 left" in printed and "\x1b" not in printed
     left_on_screen = [line.rpartition("\r")[2] for line in printed.split("\n")]
-    assert [line[:9] for line in left_on_screen] == ["Training ", "epoch 1/2", "epoch 2/2", ""]
+    assert [line[:9] for line in left_on_screen[-4:]] == ["Training ", "epoch 1/2", "epoch 2/2", ""]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -18,6 +18,7 @@ from bench.hardware.devices import (
     own_random_state,
 )
 from bench.hardware.tuning import autotuned_convolutions
+from bench.keywords import TrainKeywords
 from bench.plugins.hashing import keeping_identity
 from bench.progress import SILENT, Progress
 from bench.progress_display import as_progress
@@ -47,8 +48,11 @@ class Trained:
     validation_attack: str = "PGD-10"
 
 
-def train(out: Path | str | None = None, *, progress: Progress | bool = False, **given: Any) -> Trained:
+def train(
+    out: Path | str | None = None, *, progress: Progress | bool = False, **keywords: Unpack[TrainKeywords]
+) -> Trained:
     """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
+    given: dict[str, Any] = dict(keywords)
     if not isinstance(given.get("data") or "", str | Path):
         given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser()))
     given = layered(given | {"out": out})
