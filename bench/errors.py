@@ -29,7 +29,7 @@ class Diverged(RunError):
     """Training's loss or outputs stopped being finite."""
 
 
-# How torch's allocators (CPU, CUDA, MPS), cuBLAS and cuDNN say it. Only CUDA's raises torch.OutOfMemoryError.
+# Only CUDA's allocator raises torch.OutOfMemoryError. The others, and cuBLAS and cuDNN, use these words.
 # cuDNN's last two mean that no algorithm's workspace fitted.
 _NO_MEMORY = (
     *("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED"),
@@ -38,7 +38,7 @@ _NO_MEMORY = (
 
 
 def out_of_memory(error: BaseException | None) -> bool:
-    """Also where it was raised again as another error."""
+    """Say whether memory ran out, even if that failure was raised again as another error."""
     if error is None:
         return False
     by_type = any(kind.__name__ in ("OutOfMemoryError", "MemoryError") for kind in type(error).__mro__)

@@ -1,4 +1,4 @@
-"""How long work tells its caller what is going on. This base class says nothing; the command line's does."""
+"""Long work reports to its caller through a `Progress`. This base class is silent; the command line's prints."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 class Progress:
     def note(self, message: str) -> None:
-        """One line worth reading."""
+        """Tell the user one line that is worth reading."""
 
     @contextmanager
     def task(self, label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-        """A countable piece of work; call what this yields with each amount completed."""
+        """Begin a piece of work of `total` units. Call the function that this yields with each amount completed."""
         yield lambda amount: None
 
 

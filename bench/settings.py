@@ -163,7 +163,8 @@ def named_files(value: Any, is_path: bool) -> list[Path]:
     found = []
     for item in value if isinstance(value, tuple) else [value]:
         if plugin := plugin_in(item):
-            found += [plugin.location] * plugin.is_file
+            if plugin.is_file:
+                found.append(plugin.location)
         elif is_path:
             found.append(str(getattr(item, "file", item)).removeprefix(TRANSFER))  # Columns may follow a table.
     return [Path(path) for path in found if Path(path).expanduser().exists()]

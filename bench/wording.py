@@ -14,7 +14,7 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no choice is close."""
+    """Return a sentence to append to a message, or nothing when no choice is close."""
     return f" Did you mean {close}?" if (close := closest(word, choices)) else ""
 
 
@@ -35,7 +35,7 @@ def listing(names: Sequence[str], limit: int = 8) -> str:
 
 
 def cause(error: BaseException) -> str:
-    """Someone else's exception, on one line."""
+    """Describe an exception from a library or from the user's code, on one line."""
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 

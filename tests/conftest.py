@@ -16,7 +16,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # so that no later collection walks through torch and timm
+    gc.freeze()  # No later garbage collection then walks through torch and timm.
 
 
 def pytest_runtest_setup(item):

@@ -24,13 +24,13 @@ _CHARACTERS_KEPT = 6000
 @dataclass(frozen=True)
 class Step:
     name: str
-    function: str  # module:name
+    function: str  # It is written module:name.
     arguments: dict[str, Any]
     most_seconds: float
 
 
 def plan(device: str, data: str | None) -> list[list[Step]]:
-    """In order of importance. Those of one stage run together; a step that is timed has its stage to itself."""
+    """List the stages, the most important first. A stage's steps run together, so a timed step is alone in its."""
 
     def step(name: str, function: str, most_seconds: float, **arguments: Any) -> Step:
         return Step(name, f"bench.checkup.steps:{function}", arguments, most_seconds)
@@ -56,7 +56,7 @@ def plan(device: str, data: str | None) -> list[list[Step]]:
 def run_steps(
     stages: Sequence[Sequence[Step]], report: dict[str, Any], path: Path, seconds: float, progress: Progress
 ) -> bool:
-    """Saves `report` after each step. Returns whether all passed."""
+    """Run the stages, saving `report` after each step. Return whether every step passed."""
     deadline = time.monotonic() + seconds
     steps = report["steps"] = {step.name: {"status": "not run"} for stage in stages for step in stage}
     write_json(path, report)

@@ -25,7 +25,7 @@ from bench.training.settings import train_settings
 from bench.training.step import Stepper
 
 Findings = dict[str, Any]
-_UPDATES = 8  # enough for a capture and some replays
+_UPDATES = 8  # These are enough to capture a CUDA graph and replay it a few times.
 _ROOM_OVER_PLAIN = 1.1
 
 
@@ -38,7 +38,7 @@ class _Notes(Progress):
 
 
 def tests(selection: list[str]) -> Findings:
-    """`selection` is for pytest, in the working folder. A test that is skipped has shown nothing."""
+    """Run pytest with the arguments in `selection`. A skipped test has shown nothing, so it is no pass."""
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "tests.xml")
         workers = ["-n", "4"] if find_spec("xdist") and torch.cuda.is_available() else []
@@ -60,7 +60,7 @@ def agreement(device: str, arch: str, batch: int) -> Findings:
     methods, notes, chosen = {}, _Notes(), choose_device(device)
     for method in METHODS:
         given = {"method": method, "outer": "engm", "batch_size": batch, "epochs": 1, "lr": 0.01, "nft_filters": 8}
-        given["eps"] = 4.0  # so large that a weaker attack shows in the weights
+        given["eps"] = 4.0  # At this large radius, a weaker attack shows in the weights.
         tuned, speed_ups = _weights_moved(given, arch, chosen, 0, notes)
         plain, other = (_weights_moved(given | {"plain": True}, arch, chosen, seed, notes)[0] for seed in (0, 1))
         gap, usual = (float((move - plain).norm() / plain.norm()) for move in (tuned, other))
@@ -97,7 +97,7 @@ def _flat(model: nn.Module) -> Tensor:
 
 
 def memory(device: str, arch: str, side: int, batch: int) -> Findings:
-    """The peak of training, plain and tuned. Tuned training must also go on when given only a little over plain's."""
+    """Measure training's peak memory, plain and tuned. Tuned training must also fit in a little over plain's."""
     chosen, notes = choose_device(device), _Notes()
 
     def peak(plain: bool) -> int:

@@ -18,12 +18,12 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def leads() -> bool:
-    """Under torchrun only the first process reports."""
+    """Say whether this process reports. Under torchrun only the first one does."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
 
 
 def output_console(as_json: bool) -> Console:
-    """For what a command prints at its end. Users' names pass through it, so it reads no markup."""
+    """Return the console for a command's final output. Users' names pass through it, so it reads no markup."""
     return Console(stderr=as_json, markup=False, emoji=False, highlight=False, quiet=not leads())
 
 
@@ -34,7 +34,7 @@ def print_json(content: Any) -> None:
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
-    """Meanwhile, whatever a library or the user's model prints goes to standard error too."""
+    """Show progress on standard error, and send there whatever a library or the user's model prints."""
     console = output_console(as_json=True)
     with redirect_stdout(sys.stderr):
         yield _Bars(console) if console.is_terminal else _Lines(console)

@@ -24,7 +24,7 @@ class _Forgiving:
     def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
         try:
             action(*arguments)
-        except BrokenPipeError:  # the descriptor is replaced, so that libraries and later children are spared too
+        except BrokenPipeError:  # Replacing the descriptor also spares libraries and later child processes.
             nowhere = os.open(os.devnull, os.O_WRONLY)
             os.dup2(nowhere, self._stream.fileno())
             os.close(nowhere)

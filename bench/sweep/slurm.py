@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_QUESTIONS = 1, 30
 _GONE = "no longer in the queue"
 _FAILURES = ("BOOT_FAIL", "CANCELLED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 _ENDED = (*_FAILURES, "COMPLETED", _GONE)
-_SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit")  # as in QOSMaxSubmitJobPerUserLimit and AssocGrpSubmitJobsLimit
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit")  # Slurm says QOSMaxSubmitJobPerUserLimit, for example.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Requeued:
         return perform(self.job, None, Logged(self.job.cell.log_path))
 
     def checkpoint(self) -> Any:
-        """What submitit queues when the time limit nears or the job is preempted: the same cell, which resumes."""
+        """Have submitit queue the same cell again when time runs out or the job is preempted. It then resumes."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
@@ -73,7 +73,7 @@ class Slurm:
         return "a Slurm job each" if self.executor == "slurm" else "all at once, on submitit's local executor"
 
     def run(self, jobs: Sequence[Job], progress: Progress) -> Generator[tuple[Job, Failure | None], None, None]:
-        """Yields each job as it ends. As many are in the queue as Slurm takes."""
+        """Yield each job as it ends, and keep as many in the queue as Slurm takes."""
         waiting, queued, states = deque(jobs), dict[Job, Any](), dict[Job, str]()
         began = asked = time.monotonic()
         try:
@@ -126,7 +126,7 @@ class Slurm:
         return {job: state for job, state in states.items() if state in _ENDED}
 
     def _queue(self) -> dict[str, str] | None:
-        """The states of the user's jobs, if the controller answers. submitit asks sacct, which needs accounting."""
+        """Ask squeue for the states of the user's jobs. submitit would ask sacct, which needs accounting."""
         command = ["squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i %T"]
         command += [f"--clusters={self.options['clusters']}"] if "clusters" in self.options else []
         unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
@@ -157,15 +157,15 @@ class Slurm:
             if name.startswith(("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT"))
             or (name.startswith("SBATCH_") and name.removeprefix("SBATCH_").lower() not in options)
         }
-        with submitit.helpers.clean_env(), redirect_stderr(io.StringIO()):  # it prints each refusal
+        with submitit.helpers.clean_env(), redirect_stderr(io.StringIO()):  # submitit prints each refusal.
             os.environ.update(kept)
             return executor.submit(_Requeued(job))
 
     def _sbatch_options(self, job: Job) -> dict[str, Any]:
         name = re.sub(r"[^\w./-]", "_", job.cell.name) + "-" + hashlib.sha256(bytes(self.folder)).hexdigest()[:6]
-        usual: dict[str, Any] = {"job_name": name, "ntasks": 1}  # --gpus-per-task needs a count of tasks
+        usual: dict[str, Any] = {"job_name": name, "ntasks": 1}  # --gpus-per-task needs a count of tasks.
         if not self.options.get("no_requeue"):
-            usual["requeue"] = True  # some clusters forbid it unless asked
+            usual["requeue"] = True  # Some clusters requeue a job only if it asks.
         if not any(key.startswith("cpus") for key in self.options):
             usual["cpus_per_task"] = 4
         wants_gpu = (job.cell.training.device or "").lower() != "cpu"
@@ -178,7 +178,7 @@ class Slurm:
 
 
 def _option(name: str, value: Any) -> tuple[str, str | bool]:
-    """Each becomes one line of a shell script. True stands for an option without a value, and false for none."""
+    """Check an option, which becomes a line of a shell script. True gives it no value, and false leaves it out."""
     name = name.lstrip("_")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise UsageError(f"sbatch has no option {name!r}. Give its long name, as in partition=gpu.")
@@ -189,7 +189,7 @@ def _option(name: str, value: Any) -> tuple[str, str | bool]:
 
 
 def minutes(limit: str) -> int:
-    """Of a time limit in one of sbatch's spellings."""
+    """Convert a time limit, in any of sbatch's spellings, to minutes."""
     if limit.lower() in ("infinite", "unlimited", "-1"):
         return _UNLIMITED_MINUTES
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
