@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bench.speed.report import measure_speed
     from bench.sweep.sweeping import run_sweep
     from bench.sweep.versus import versus
-    from bench.training.loop import train
+    from bench.training.flow import train
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,7 +45,7 @@ _HOMES = {
     "load": "opening.model",
     "measure_speed": "speed.report",
     "run_sweep": "sweep.sweeping",
-    "train": "training.loop",
+    "train": "training.flow",
     "versus": "sweep.versus",
 }
 

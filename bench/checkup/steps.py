@@ -16,11 +16,11 @@ from torch import Tensor, nn
 import bench
 from bench.errors import out_of_memory
 from bench.hardware.devices import choose_device
+from bench.methods import METHODS
 from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.progress import Progress
 from bench.speed.specimens import SHAPE
-from bench.training.methods import METHODS
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
 

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from bench.cli.console import output_console, print_json, reporting
-    from bench.training.loop import train
+    from bench.training.flow import train
 
     given = given_settings(args, TrainSettings)
     with reporting() as progress:
