@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench.errors import ModelError
-from bench.models.registry import RESNET_BLOCKS
+from bench.models.names import RESNET_BLOCKS
 from bench.models.resnets import PreActBlock
 from bench.models.state_dicts import Weights, bare_names
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,23 +9,15 @@ from typing import Any
 from torch import nn
 
 from bench.errors import ModelError
-from bench.models import small_networks
+from bench.models import names, small_networks
 from bench.models.huggingface import fresh_hf_network
 from bench.models.libraries import fresh_timm_network, fresh_torchvision_network
 from bench.models.resnets import PreActResNet18, ResNet, WideResNet
 from bench.models.seeding import build_from_our_seed
 from bench.plugins.user_code import bind_to_project, load_callable, project_of
-from bench.wording import cause, did_you_mean, dimensions
+from bench.wording import cause, dimensions
 
-RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
 _HUBS = ("timm:", "hf:", "robustbench:")
-_SMALL = {
-    "small-cnn": small_networks.small_cnn,
-    "fc-a": small_networks.fc_a,
-    "fc-b": small_networks.fc_b,
-    "cnn-a": small_networks.cnn_a,
-    "cnn-b": small_networks.cnn_b,
-}
 
 
 def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -85,31 +76,23 @@ def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
         return partial(fresh_timm_network, name.removeprefix("timm:"))
     if name.startswith("torchvision:"):
         return partial(fresh_torchvision_network, name.removeprefix("torchvision:"))
-    if name in _SMALL:
-        return _SMALL[name]
-    if match := re.fullmatch(r"rapid-cnn(?:-([1-9]\d*))?", name):
+    names.check_architecture(name)
+    if name in names.SMALL_NETWORKS:
+        build: Callable[[tuple[int, ...], int], nn.Module] = getattr(small_networks, name.replace("-", "_"))
+        return build
+    if match := names.RAPID_CNN.fullmatch(name):
         width = int(match[1] or small_networks.RAPID_WIDTH)
         return lambda shape, classes: small_networks.rapid_cnn(shape, classes, width)
     base = name.removesuffix("-silu")
     activation = nn.ReLU if base == name else nn.SiLU
-    if base in RESNET_BLOCKS:
-        return lambda shape, classes: ResNet(shape[0], classes, activation, RESNET_BLOCKS[base], base == "resnet50")
-    if match := re.fullmatch(r"preact-resnet18(-nobn)?(-rawskip)?", base):
+    if blocks := names.RESNET_BLOCKS.get(base):
+        return lambda shape, classes: ResNet(shape[0], classes, activation, blocks, base == "resnet50")
+    if match := names.PREACT_RESNET.fullmatch(base):
         last_bn, raw_skip = not match[1], bool(match[2])
         return lambda shape, classes: PreActResNet18(shape[0], classes, activation, last_bn, raw_skip)
-    if match := re.fullmatch(r"wrn-(\d+)-(\d+)", base):
+    if match := names.WIDE_RESNET.fullmatch(base):
         depth, widen = int(match[1]), int(match[2])
         if depth < 10 or depth % 6 != 4 or widen < 1:
             raise ModelError(f"There is no {name}: the depth is 10, 16, 22, 28, 34, … and the width at least 1.")
         return lambda shape, classes: WideResNet(shape[0], classes, activation, depth, widen)
-    raise _unknown_architecture(name)
-
-
-def _unknown_architecture(name: str) -> ModelError:
-    depth_and_width = re.search(r"(\d+)\D(\d+)", name)
-    wide = f"wrn-{depth_and_width[1]}-{depth_and_width[2]}" if depth_and_width else "wrn-28-10"
-    residual = ["preact-resnet18", *RESNET_BLOCKS, wide]
-    hint = did_you_mean(name, [*residual, *(f"{other}-silu" for other in residual), *_SMALL, "rapid-cnn"])
-    others = ["timm:NAME", "hf:NAME", "torchvision:NAME", "FILE.py:callable"]
-    known = ", ".join(["preact-resnet18", *RESNET_BLOCKS, "wrn-D-K", *_SMALL, "rapid-cnn", *others])
-    return ModelError(f"Unknown architecture '{name}'.{hint} The choices are {known} and module:callable.")
+    raise names.unknown_architecture(name)

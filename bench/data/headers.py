@@ -12,6 +12,7 @@ from bench.data.file_names import amat_files, image_files
 from bench.data.hub_files import hub_splits, image_columns, is_hub_data
 from bench.data.split_names import SPLIT_WORDS, mentions_split, usual_spelling, words_in
 from bench.errors import UsageError
+from bench.wording import closest
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,11 +33,33 @@ _ROLE_WORDS = {
     **dict.fromkeys(("y", "labels", "label", "targets", "target"), "y"),
 }
 _IMAGES_TO_FIND_A_COLOUR_ONE = 20
+_CLOSE_ENOUGH_FOR_A_FILE = 0.8
 
 
 def dataset_name(source: str) -> str | None:
     """Return the known data set that `source` spells, such as "cifar10" for "CIFAR-10", or None for a path."""
     return {_letters(name): name for name in NAMES}.get(_letters(source))
+
+
+def existing_data(source: str) -> Path:
+    """Return the file or folder that `source` names, or refuse it with a guess at what was meant."""
+    path = Path(source).expanduser()
+    try:
+        if not source or not path.exists():
+            raise UsageError(f"There is no data set, file or folder {source!r}; {_hint(source, path)}")
+    except OSError as error:
+        raise UsageError(f"Could not read {error.filename or path}: {error.strerror}.") from error
+    return path
+
+
+def _hint(source: str, path: Path) -> str:
+    is_bare_word = not path.suffix and len(path.parts) <= 1
+    if is_bare_word and (name := closest(source, NAMES)):
+        return f"did you mean {name}?"
+    beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    if neighbour := closest(path.name, beside, _CLOSE_ENOUGH_FOR_A_FILE):
+        return f"did you mean {path.parent / neighbour}?"
+    return f"give a path or one of {', '.join(NAMES)}."
 
 
 def example_values(data: str, image_size: int | None) -> int | None:

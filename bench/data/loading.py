@@ -13,7 +13,7 @@ from bench.data.arrays import describe_shape
 from bench.data.classes import LabelRules, labels_by_name
 from bench.data.file_names import amat_files
 from bench.data.folders import read_folder
-from bench.data.headers import NAMES, dataset_name
+from bench.data.headers import dataset_name, existing_data
 from bench.data.hub_files import is_hub_data
 from bench.data.image_sets import ImageOptions
 from bench.data.labelled_folders import read_labelled_folder
@@ -24,9 +24,6 @@ from bench.data.split import ArraySplit, Dataset, Split
 from bench.data.split_names import SplitRequest
 from bench.errors import UsageError
 from bench.models.image_format import ImageFormat
-from bench.wording import closest
-
-_CLOSE_ENOUGH_FOR_A_FILE = 0.8
 
 
 def load_dataset(
@@ -176,20 +173,8 @@ def _counted_from(first: int | None, dataset: Dataset) -> Dataset:
 
 @contextmanager
 def _reading(source: str) -> Iterator[Path]:
-    path = Path(source).expanduser()
+    path = existing_data(source)
     try:
-        if not source or not path.exists():
-            raise UsageError(f"There is no data set, file or folder {source!r}; {_hint(source, path)}")
         yield path
     except OSError as error:
         raise UsageError(f"Could not read {error.filename or path}: {error.strerror}.") from error
-
-
-def _hint(source: str, path: Path) -> str:
-    is_bare_word = not path.suffix and len(path.parts) <= 1
-    if is_bare_word and (name := closest(source, NAMES)):
-        return f"did you mean {name}?"
-    beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    if neighbour := closest(path.name, beside, _CLOSE_ENOUGH_FOR_A_FILE):
-        return f"did you mean {path.parent / neighbour}?"
-    return f"give a path or one of {', '.join(NAMES)}."
