@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
 
 from bench.leaderboards.checkpoints import OUTER_PARAMETERS
 from bench.leaderboards.rows import Row
@@ -102,7 +101,3 @@ def _named(names: Mapping[str, str], rows: Sequence[Row]) -> dict[Row, str]:
 
 def _squeezed(text: str) -> str:
     return "".join(text.casefold().split())
-
-
-def describes(words: str, settings: Mapping[str, Any]) -> bool:
-    return row_words(words).matches(settings)
