@@ -38,7 +38,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     threats = parser.add_argument_group("threats, one or several")
     add_settings(parser, EvalSettings)
     for name, meaning in _SEVERAL.items():
-        threats.add_argument(f"--{name}", nargs="+", action=_Several, metavar="X", help=meaning)
+        threats.add_argument(
+            f"--{name}", nargs="+", action=_Several, metavar="NORM" if name == "norm" else "RADIUS", help=meaning
+        )
 
 
 def run(args: Namespace) -> int:

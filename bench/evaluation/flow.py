@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -26,11 +26,13 @@ from bench.evaluation.settings import EvalSettings
 from bench.evaluation.subject import borrowed, open_source, open_subject, subject_on
 from bench.hardware.cluster import joined
 from bench.hardware.devices import choose_device, describe_device, own_random_state
+from bench.keywords import CheckpointKeywords, EvaluateKeywords
 from bench.models.model_source import ModelSource
 from bench.models.normalization import NONE
 from bench.models.programs import as_module
 from bench.plugins.user_code import classes_digest
 from bench.progress import SILENT, Progress
+from bench.progress_display import as_progress
 from bench.records.paths import portable, with_paths
 from bench.records.result import Result
 from bench.records.run import Run
@@ -51,9 +53,14 @@ _SETTINGS_FOR_FILES = (
 
 
 def evaluate_checkpoint(
-    source: Path | str, out: Path | str | None = None, *, progress: Progress = SILENT, **given: Any
+    source: Path | str,
+    out: Path | str | None = None,
+    *,
+    progress: Progress | bool = False,
+    **given: Unpack[CheckpointKeywords],
 ) -> Result:
     """Evaluate, or go on evaluating, and store the result under `out`. The keywords are the flags of `bench eval`."""
+    progress = as_progress(progress)
     settings = parse_settings(EvalSettings, given)
     check_files(settings)
     result, _ = evaluate_and_store(source, out, settings, progress)
@@ -65,6 +72,8 @@ def evaluate_and_store(
 ) -> tuple[Result, Path]:
     """Evaluate a run or a checkpoint. Return the result and the file that stores it."""
     began, run = time.perf_counter(), finished_run(Path(source).expanduser())
+    if run and settings.row:
+        raise UsageError(f"--row is for outside models. {source} is a run, whose settings decide its row.")
     file, device = str(run.checkpoint("best") if run else source), choose_device(settings.device)
     with _undisturbed(device), joined(device) as cluster, ExitStack() as stack:
         progress = progress if cluster.leads else SILENT
@@ -96,7 +105,7 @@ def evaluate_and_store(
             training = training_info(run, stored_source, epoch, result.accuracy.get("pgd20"), last_outcomes)
             result = replace(result, training=training).shareable()
         result = with_command(result, stored_source, settings, folder)
-        path = cluster.by_leader(partial(store, result, measurement, folder))
+        result, path = cluster.by_leader(partial(store, result, measurement, folder))
         progress.note(f"Stored {path}")
         if settings.save_adversarial:
             cluster.by_leader(partial(save_breaks, measurement, settings.save_adversarial))
@@ -110,14 +119,15 @@ def evaluate(
     y: Any = None,
     *,
     name: str | None = None,
-    progress: Progress = SILENT,
-    **given: Any,
+    progress: Progress | bool = False,
+    **given: Unpack[EvaluateKeywords],
 ) -> Result:
-    """Evaluate `model` on the inputs `x`, in [0, 1], with labels `y`. Nothing is stored and the model is left as found.
+    """Evaluate `model` on the inputs `x`, in [0, 1], with labels `y`. The model is left as found.
 
-    In place of both, `x` may be a Dataset or a DataLoader.
+    Nothing is stored until the result's `save` is called. In place of both, `x` may be a Dataset or a DataLoader.
     The keywords are the flags of `bench eval`, such as `norm`, `eps` and `suite`. It runs where the model is.
     """
+    progress = as_progress(progress)
     settings = parse_settings(EvalSettings, given)
     kind, model = type(model).__name__, as_module(model)
     if not isinstance(model, nn.Module):

@@ -1,12 +1,13 @@
 """Several models under several threats: one evaluation at a time, each stored as it ends."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -15,18 +16,22 @@ from bench.evaluation.asked_threats import Asked, asked_threats, trained_threats
 from bench.evaluation.figures import FIGURES, asked_figures
 from bench.evaluation.flow import evaluate_and_store
 from bench.evaluation.plan import check_files
+from bench.evaluation.seed_files import rows_of
 from bench.evaluation.settings import EvalSettings
 from bench.files import walk
+from bench.keywords import CheckpointKeywords
 from bench.leaderboards.boards import Board, make_boards
+from bench.leaderboards.checkpoints import grouped
 from bench.leaderboards.render.summary import threat_summaries
 from bench.leaderboards.study import read_study
-from bench.progress import SILENT, Progress
+from bench.progress import Progress
+from bench.progress_display import as_progress
 from bench.records.result import Result
 from bench.records.run import Run
 from bench.records.store import SUPERSEDED, TRIALS
 from bench.records.weight_folders import is_model_folder
 from bench.settings import flag, parse_settings
-from bench.wording import cause, listing
+from bench.wording import cause, counted, listing
 
 Source = Path | str
 
@@ -51,12 +56,17 @@ class Evaluations:
 
 
 def evaluate_all(
-    sources: Source | Sequence[Source], out: Source | None = None, *, progress: Progress = SILENT, **given: Any
+    sources: Source | Sequence[Source],
+    out: Source | None = None,
+    *,
+    progress: Progress | bool = False,
+    **given: Unpack[CheckpointKeywords],
 ) -> Evaluations:
     """Evaluate, or go on evaluating, every run, checkpoint and folder of runs in `sources` under every threat.
 
     The keywords are the flags of `bench eval`; `norm` and `eps` may be lists. One that fails does not stop the rest.
     """
+    progress = as_progress(progress)
     asked = asked_threats(given.pop("norm", None), given.pop("eps", None))
     settings = parse_settings(EvalSettings, given)
     places = [str(source) for source in ([sources] if isinstance(sources, Source) else sources)]
@@ -66,6 +76,7 @@ def evaluate_all(
     work = [(source, meant) for source in models for threat in threats for meant in threats_meant(threat, source)]
     _refuse_flags_for_one(settings, len(models), len(work))
     check_files(settings)
+    rows = _rows(list(models), settings.row, progress)
 
     results, summaries, failed = [], [], []
     remarks: list[str] = []
@@ -73,7 +84,8 @@ def evaluate_all(
         progress.note(f"[{number}/{len(work)}] {source}")
         folder = Path(out, models[source]) if out else None
         try:
-            result, path = evaluate_and_store(source, folder, replace(settings, **threat._asdict()), progress)
+            its_settings = replace(settings, row=rows.get(source), **threat._asdict())
+            result, path = evaluate_and_store(source, folder, its_settings, progress)
         except Exception as error:  # A user's network can raise anything.
             message = str(error) if isinstance(error, BenchError) else cause(error)
             progress.note(f"Failed: {message}")
@@ -108,6 +120,23 @@ def _refuse_flags_for_one(settings: EvalSettings, models: int, evaluations: int)
     names += [fields(figure)[0].name for figure in asked_figures(settings) if figure.serves_one_evaluation]
     if names and evaluations > 1:
         raise UsageError(f"{flag(names[0])} serves one threat and one model. Leave it out.")
+
+
+def _rows(models: list[str], named: str | None, progress: Progress) -> dict[str, str]:
+    """Return the row of each outside model that counts as a seed. Rows that the user did not name are announced."""
+    paths = {model: Path(os.path.abspath(Path(model).expanduser())) for model in models}  # noqa: PTH100
+    if named:
+        if runs := [model for model, path in paths.items() if _is_run(path)]:
+            raise UsageError(f"--row is for outside models. {runs[0]} is a run, whose settings decide its row.")
+        return dict.fromkeys(models, named)
+    outside = [path for path in paths.values() if path.exists() and not (_is_run(path) or _is_run(path.parent))]
+    found = rows_of(outside)
+    rows = {model: found[path] for model, path in paths.items() if path in found}
+    for row, seeds in grouped(rows, rows.__getitem__).items():
+        progress.note(f"The row {row} has {counted(len(seeds), 'seed')}: {listing(seeds)}.")
+    if rows:
+        progress.note("If that is not how they were trained, evaluate each row's files with --row NAME.")
+    return rows
 
 
 def _is_run(folder: Path) -> bool:
@@ -192,6 +221,7 @@ def _summary(source: str, path: Path, result: Result) -> dict[str, Any]:
         "source": source,
         "path": str(path),
         "name": result.name,
+        **({"row": result.row} if result.row else {}),
         "threat": asdict(result.threat),
         "accuracy": result.accuracy,
         "interval": asdict(result.interval),

@@ -1,7 +1,7 @@
 """Turning a measurement into a result, and storing the result with its pictures."""
 
 import platform
-import re
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 
 from bench import __version__
 from bench.attacks import autoattack
+from bench.errors import ResultError
 from bench.evaluation.figures import FIGURES
 from bench.evaluation.measurement import Measurement
 from bench.evaluation.pictures import plot_examples
@@ -18,10 +19,8 @@ from bench.evaluation.subject import evaluation_identity
 from bench.hardware.devices import describe_device
 from bench.records.identity import defining, run_identity, short_hash
 from bench.records.result import Result, ThreatInfo
-from bench.records.store import SUFFIX, write_result
+from bench.records.store import SUFFIX, file_label, read_result, write_result
 from bench.settings import invocation_of
-
-_LONGEST_NAME = 80  # The file system limits a file's name.
 
 
 def result_of(measurement: Measurement, name: str, command: str = "") -> Result:
@@ -52,6 +51,7 @@ def result_of(measurement: Measurement, name: str, command: str = "") -> Result:
         class_names=subject.class_names,
         first_sha256=subject.examples.select(torch.arange(1)).digest(),
         behaviour={attack.key: attack.sample for attack in plan.attacks if attack.sample} or None,
+        row=plan.settings.row,
         **measurement.figure_fields,
     ).shareable()
 
@@ -60,16 +60,19 @@ def with_command(result: Result, source: str, settings: EvalSettings, folder: Pa
     """Add the command that repeats the result. `source` names the model as it may be stored."""
     defaults = defining(EvalSettings())
     given = {name: value for name, value in defining(settings).items() if value != defaults[name]}
-    invocation = invocation_of(EvalSettings, given, folder)
+    invocation = invocation_of(EvalSettings, given | {"row": settings.row}, folder)
     model = replace(result.model, source=f"{source}/best.safetensors" if result.training else source)
     return replace(result, model=model, command=invocation.line("bench", "eval", source), invocation=invocation)
 
 
-def store(result: Result, measurement: Measurement, folder: Path) -> Path:
+def store(result: Result, measurement: Measurement, folder: Path) -> tuple[Result, Path]:
+    """Write the result and its pictures. Return the result as it is stored, and its file."""
     settings = measurement.plan.settings
-    label = re.sub(r"[^\w+-]+", "-", result.name)[:_LONGEST_NAME]
-    stem = folder / "results" / f"{label}-{settings.suite}-{_digest(result, measurement)}"
+    stem = folder / "results" / f"{file_label(result.name)}-{settings.suite}-{_digest(result, measurement)}"
     path = Path(f"{stem}{SUFFIX}")
+    if not (result.row or result.training):
+        with suppress(ResultError):  # Repeating an evaluation without --row does not take the model out of its row.
+            result = replace(result, row=read_result(path).row)
     write_result(path, result)
 
     # Drawing is most of what repeating an evaluation costs, so a picture that exists is kept.
@@ -78,7 +81,7 @@ def store(result: Result, measurement: Measurement, folder: Path) -> Path:
     for figure in FIGURES:
         if figure.picture and not Path(f"{stem}.{figure.picture}.pdf").exists():
             figure.draw(result, Path(f"{stem}.{figure.picture}.png"))
-    return path
+    return result, path
 
 
 def _digest(result: Result, measurement: Measurement) -> str:

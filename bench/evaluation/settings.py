@@ -99,6 +99,13 @@ class EvalSettings(DataSettings):
     )
     seed: int = setting(0, whole(), "fixes the random starts (0)", _ATTACKS)
 
+    row: str | None = setting(
+        None,
+        lambda name: text(str(name)).strip(),
+        "the leaderboard's row in which these outside models count as seeds (by their folders)",
+        _RUNNING,
+        affects="nothing",
+    )
     save_adversarial: str | None = setting(
         None,
         text,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -256,6 +257,18 @@ class Result:
         if self.sweep:  # Its unknown fields are stored too, as null.
             stored["sweep"] = asdict(self.sweep)
         return summary | stored
+
+    def save(self, folder: Path | str) -> Path:
+        """Store the result in a folder from which a leaderboard can be made, and return its file."""
+        from bench.records.store import save_result  # That module builds on this one.
+
+        return save_result(self, Path(folder).expanduser())
+
+    def _repr_html_(self) -> str:
+        """A notebook calls this to display the result."""
+        from bench.records.notebook import result_html  # It loads Matplotlib.
+
+        return result_html(self)
 
     def shareable(self) -> "Result":
         """Return the result without any absolute path, which would name its owner's folders."""

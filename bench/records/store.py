@@ -1,19 +1,22 @@
 """Finding, reading and writing stored results."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from bench.errors import ResultError
+from bench.errors import ResultError, UsageError
 from bench.files import walk, write_json
+from bench.records.identity import short_hash
 from bench.records.result import Result
 from bench.records.upgrade import upgraded_result
 
 SUFFIX = ".result.json"
 SUPERSEDED = ".result.superseded"  # A result gets this ending once a search has found a better setting.
 TRIALS = "trials"  # This folder holds the runs of a search, which are not reported.
+_LONGEST_NAME = 80  # The file system limits a file's name.
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
@@ -55,6 +58,22 @@ def _search(root: Path) -> Iterator[Path]:
 
 def write_result(file: Path, result: Result) -> None:
     write_json(file, result.shareable().to_dict())
+
+
+def file_label(name: str) -> str:
+    """Turn a result's name into the start of a file name."""
+    return re.sub(r"[^\w+-]+", "-", name)[:_LONGEST_NAME]
+
+
+def save_result(result: Result, place: Path) -> Path:
+    """Store a result in a folder, under a name that no other model or finding has. Its row may be changed later."""
+    if place.suffix == ".json":
+        raise UsageError(f"Give a folder to save the result in, not the file {place}.")
+    varying = ("row", "seconds", "command")
+    found = {key: value for key, value in result.to_dict().items() if key not in varying}
+    file = place / f"{file_label(result.name)}-{short_hash(json.dumps(found, sort_keys=True), length=8)}{SUFFIX}"
+    write_result(file, result)
+    return file
 
 
 def upgraded(result: Result) -> Result:
