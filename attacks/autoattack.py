@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from bench.attacks.attack_model import AttackModel, Network, Tensors
-from bench.errors import AttackError
 from bench.threats import Threat
 from bench.threats.tensors import peak
 
@@ -32,13 +31,8 @@ def is_standard(classes: int) -> bool:
     return classes >= 4
 
 
-def check_norm(threat: Threat) -> None:
-    if threat.peer_name is None:
-        raise AttackError(f"AutoAttack has no {threat.symbol} version. Use --suite fast.")
-
-
 def image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The (C, H, W) in which AutoAttack sees an input. Any other kind is laid out as near to a square as it can be."""
+    """Return the (C, H, W) in which AutoAttack sees an input. What is no image is laid out as nearly a square."""
     if len(shape) == 3:
         return shape
     size = math.prod(shape)
@@ -47,7 +41,7 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def canvas(shape: tuple[int, ...], tiles: int) -> Tensor:
-    """Where an input's values lie, as a mask, on the smallest image that the authors' Square can start from.
+    """Mark where an input's values lie on the smallest image that the authors' Square can start from.
 
     Under ℓ2 it lays `tiles` tiles down an image, and crashes if one overhangs, as on 32×24 or 24×24. The model never
     sees the padding.
@@ -70,10 +64,11 @@ def canvas(shape: tuple[int, ...], tiles: int) -> Tensor:
 def run_stage(
     network: Network, threat: Threat, stage: str, x: Tensor, y: Tensor, classes: int, seed: int, random: bool = False
 ) -> tuple[Tensor, list[str]]:
-    """The points that one stage claims (clean where it found none), and the warnings it logged."""
+    """Return the points that one stage claims, or the clean inputs where it found none, and its warnings."""
     from pyautoattack import AutoAttack, checks
 
-    shape = tuple(x.shape[1:])
+    shape, limits = tuple(x.shape[1:]), threat.limits
+    unit = limits.to_unit_range(x)
     mask = canvas(shape, threat.square_tiles if stage == "square" else 1)
     places = None if mask.all() else mask.flatten().nonzero()[:, 0].to(x.device)
 
@@ -81,22 +76,22 @@ def run_stage(
         return (images if places is None else images.flatten(1)[:, places]).reshape(-1, *shape)
 
     def model(images: Tensor) -> Tensor:
-        logits = network(inputs(images))
+        logits = network(limits.from_unit_range(inputs(images)))
         if images.requires_grad and not logits.requires_grad:
-            return logits + 0 * images.flatten(1)[:, :1]  # a model that cuts the graph has zero gradients
-        return logits.clone()  # AutoAttack edits logits in place
+            return logits + 0 * images.flatten(1)[:, :1]  # A model that cuts the graph has zero gradients.
+        return logits.clone()  # AutoAttack edits logits in place.
 
     norm, version = threat.peer_name, "rand" if random else "standard"
-    attack = AutoAttack(model, norm=norm, eps=threat.eps, seed=seed, device=x.device, version=version)
+    attack = AutoAttack(model, norm=norm, eps=threat.eps / limits.width, seed=seed, device=x.device, version=version)
     attack.attacks_to_run = [stage]
     for targeted in (attack.apgd_targeted, attack.fab):
         targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
-    checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # or one dynamic model would taint every later one
-    images = x if places is None else x.new_zeros(len(x), mask.numel()).index_copy_(1, places, x.flatten(1))
+    checks.funcs.update(dict.fromkeys(checks.funcs, 0))  # Else one dynamic model would taint every later one.
+    images = unit if places is None else x.new_zeros(len(x), mask.numel()).index_copy_(1, places, unit.flatten(1))
     images = images.reshape(len(x), *mask.shape).contiguous()
     with _contained(x.device) as warnings:
         points, _ = attack.run_standard_evaluation(images, y, batch_size=len(x))
-    return inputs(points.detach()), sorted(warnings)
+    return limits.moved_like(inputs(points.detach()), x), sorted(warnings)
 
 
 class _Collector(logging.Handler):
@@ -127,7 +122,7 @@ def _contained(device: torch.device) -> Iterator[set[str]]:
 
 
 def as_network(attack_model: AttackModel) -> Network:
-    """The attack model as AutoAttack expects a model: any batch size, contiguous and exactly scaled gradients."""
+    """Wrap the attack model for AutoAttack, which expects any batch size, and contiguous gradients of true scale."""
 
     def replayed(x: Tensor) -> Tensor:
         logits: Tensor = _Replayed.apply(x, attack_model)
@@ -137,7 +132,7 @@ def as_network(attack_model: AttackModel) -> Network:
         if x.requires_grad and torch.is_grad_enabled():
             x = x.view_as(x)
             x.register_hook(lambda gradient: gradient.contiguous())
-        # Unpadded: AutoAttack's batch keeps its size for hundreds of calls.
+        # Nothing is padded, since AutoAttack's batch keeps its size for hundreds of calls.
         return torch.cat([attack_model.forward(part) for part in x.split(attack_model.rows)])
 
     return replayed if attack_model.replays else direct
@@ -155,7 +150,7 @@ def _backward(attack_model: AttackModel, x: Tensor, output_gradient: Tensor) -> 
 
 
 class _Replayed(torch.autograd.Function):
-    """Both directions as CUDA graphs. The backward one repeats the forward pass, which costs less than launching."""
+    """Runs both directions as CUDA graphs. The backward one repeats the forward pass, which beats launching it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, attack_model: AttackModel) -> Tensor:

@@ -1,7 +1,7 @@
 """The smallest perturbation that breaks each example.
 
-The fast attack's gradient steps, each in a ball whose radius Newton's method moves toward the boundary. Rival classes
-drop out as their radius proves larger than the best one's.
+It takes the fast attack's gradient steps, each in a ball whose radius Newton's method moves toward the boundary. Rival
+classes drop out as their radius proves larger than the best one's.
 """
 
 import math
@@ -18,9 +18,9 @@ from bench.threats import Threat
 from bench.threats.balls import Ball
 from bench.threats.tensors import nonzero, per_example
 
-# Each round's steps, and how many times its example's best radius a pair's may be.
+# Each round has a number of steps, and keeps the pairs whose radius is at most this multiple of their example's best.
 _ROUNDS = ((2, 3.0), (8, 1.25), (35, 1.03))
-_PRECISION = 1e-3  # of a radius along its ray
+_PRECISION = 1e-3  # A radius is found to within this share of itself.
 _MOST_PROBES = 20
 
 
@@ -30,7 +30,7 @@ def can_search(threat: Threat) -> bool:
 
 
 def smallest_breaks(attack_model: AttackModel, verifier: Verifier, ball: Threat, x: Tensor, y: Tensor) -> Tensor:
-    """For examples that the model classifies correctly: a point that the verifier misclassifies, or the input."""
+    """Return for each correctly classified example a near point that the verifier misclassifies, or the input."""
     assert isinstance(ball, Ball)
     attack_model = on_logits(attack_model, x)
     rivals = Rivals(attack_model.in_batches(lambda part: (attack_model.logits(part),), x)[0], y)
@@ -53,11 +53,11 @@ def smallest_breaks(attack_model: AttackModel, verifier: Verifier, ball: Threat,
 def _linearised(
     attack_model: AttackModel, ball: Ball, x: Tensor, y: Tensor, rivals: Tensor, clean: Tensor, _: Tensor
 ) -> Tensors:
-    """The point and the radius at which the pair would flip if the model were linear."""
+    """Return the point and the radius at which the pair would flip if the model were linear."""
     gradient = attack_model.gradient(x, partial(toward_rivals, y=y, rivals=rivals))[1].nan_to_num(0.0)
-    direction = ball.direction(gradient * (x != (gradient > 0)))
+    direction = ball.direction_at(ball.with_room(gradient, x), x)
     radius = (-clean / nonzero((gradient * direction).flatten(1).sum(1))).clamp(1e-7, ball.largest_eps(x))
-    return ball.clip(x.addcmul(direction, per_example(radius, x))), radius
+    return ball.limits.confine(x.addcmul(direction, per_example(radius, x)), x), radius
 
 
 def _descend(
@@ -70,12 +70,12 @@ def _descend(
     clean: Tensor,
     point: Tensor,
 ) -> Tensors:
-    """The last point, moved along its ray to where the boundary should be, and its radius."""
+    """Return the last point, moved along its ray to where the boundary should be, and its radius."""
     sizes = 1 + torch.cos(torch.arange(steps + 1, device=x.device) * (math.pi / steps))
-    state: Tensors = (point - x, point - x, ball.size(point - x))
+    state: Tensors = (point - x, point - x, per_example(ball.distance(point, x), x))
     for size in sizes:
         state = attack_model.repeated(_step, ball, size, x, y, rivals, clean, *state)
-    return x + state[0], ball.size(state[0]).flatten().where(state[0].flatten(1).any(1), torch.inf)
+    return x + state[0], ball.size_of(state[0], x).where(state[0].flatten(1).any(1), torch.inf)
 
 
 def _step(
@@ -90,7 +90,7 @@ def _step(
     previous: Tensor,
     radius: Tensor,
 ) -> Tensors:
-    point = ball.clip(x + change)
+    point = ball.limits.confine(x + change, x)
     logits, gradient = attack_model.gradient(point, partial(toward_rivals, y=y, rivals=rivals))
     reached = margin(logits, y, rivals)
     # The margin's slope along the ray, here or on average: the steeper one cannot overshoot.
@@ -106,7 +106,7 @@ def _step(
 
 
 def _just_across(verifier: Verifier, ball: Ball, x: Tensor, y: Tensor, change: Tensor) -> Tensor:
-    """The least multiple of `change` that fools the verifier: probes spread out from one, then bisect."""
+    """Find the least multiple of `change` that fools the verifier. Probes spread out from one, and then bisect."""
     low, high, points = torch.zeros(len(x), device=x.device), x.new_full(y.shape, torch.inf), x.clone()
     for probe in range(_MOST_PROBES):
         if not len(rows := (high > low * (1 + 2.1 * _PRECISION)).nonzero()[:, 0]):
@@ -114,7 +114,7 @@ def _just_across(verifier: Verifier, ball: Ball, x: Tensor, y: Tensor, change: T
         below, above, spread = low[rows], high[rows], 1 + _PRECISION * 2 * 3 ** min(probe - 1, 7)
         scale = (below * spread).where(above.isinf(), (above / spread).maximum((below + above) / 2))
         scale = scale if probe else torch.full_like(scale, 1 + _PRECISION)
-        tried = ball.clip(x[rows].addcmul(change[rows], per_example(scale, x)))
+        tried = ball.limits.confine(x[rows].addcmul(change[rows], per_example(scale, x)), x[rows])
         broken = verifier.logits(tried).argmax(1) != y[rows]
         low[rows], high[rows] = below.where(broken, scale), scale.where(broken, above)
         points[rows[broken]] = tried[broken]

@@ -22,31 +22,33 @@ _EXAMPLE = "torchattacks:CW, torchattacks:CW:c=1,steps=50 or FILE.py:callable"
 
 @dataclass(frozen=True)
 class NamedAttack:
-    name: str  # in one spelling, for the result
+    name: str  # The result stores this one spelling.
     kind: Any
     options: dict[str, Any]
 
     def run(self, network: Network, threat: Threat, x: Tensor, y: Tensor, classes: int, seed: int) -> Tensor:
         """The attack is told the threat as far as it has parameters for it. Its points may lie anywhere."""
         accepted = inspect.signature(self.kind).parameters
+        limits = threat.limits
         known: dict[str, Any] = {"norm": threat.peer_name, "n_classes": classes, "seed": seed}
         for radius in _RADII.intersection(accepted):
-            known[radius] = eps = self.options.get(radius, threat.eps)
+            known[radius] = eps = self.options.get(radius, threat.eps / limits.width)
             if "steps" in accepted:
                 known["alpha"] = threat.step * (eps / threat.eps)
-            elif "alpha" in accepted:  # a single step, which keeps its ratio to the radius
+            elif "alpha" in accepted:  # A single step keeps its ratio to the radius.
                 known["alpha"] = eps * accepted["alpha"].default / accepted[radius].default
         if "norm" in accepted and not known["norm"]:
-            raise AttackError(f"{self.name} has no {threat.symbol} version.")
+            raise AttackError(f"{self.name} has no version for the threat {threat.label}.")
         options = {name: value for name, value in known.items() if name in accepted} | self.options
         try:
             with seeded(seed):
-                points: Tensor = self.kind(AsModule(network, x.device), **options)(x.clone(), y)
+                model = AsModule(lambda unit: network(limits.from_unit_range(unit)), x.device)
+                points: Tensor = self.kind(model, **options)(limits.to_unit_range(x).clone(), y)
         except (TypeError, ValueError, LookupError, ArithmeticError, NameError, RuntimeError, AssertionError) as error:
             if out_of_memory(error):
                 raise
             raise AttackError(f"{self.name} failed on this model and data: {error}") from error
-        return points.detach().to(x)
+        return limits.moved_like(points.detach().to(x), x)
 
 
 class AsModule(nn.Module):

@@ -8,7 +8,7 @@ from bench.attacks.modes import autotuned_convolutions, full_precision
 from bench.errors import AttackError
 from bench.threats import Threat
 
-# Of a random model: the draws that choose between points, and the fresh ones that give the figure.
+# A random model is drawn this often to choose between points, and then this often afresh to give the figure.
 _DRAWS = (32, 64)
 
 
@@ -20,7 +20,7 @@ class Verifier:
     def logits(self, x: Tensor) -> Tensor:
         # The batches come in ever new sizes, and cuDNN would time every convolution again for each.
         with torch.no_grad(), full_precision(x.device), autotuned_convolutions(False):
-            # A clone, since a model may normalise its input in place.
+            # The model gets a clone, since it may normalise its input in place.
             batches = [part.clone(memory_format=torch.contiguous_format) for part in x.split(self.rows)]
             logits = torch.cat([self.model(batch) for batch in batches]).float()
         if not logits.isfinite().all():
@@ -28,7 +28,7 @@ class Verifier:
         return logits
 
     def chances(self, x: Tensor, y: Tensor) -> Tensor:
-        """Two independent estimates of a random model's chance of the right answer.
+        """Return two independent estimates of a random model's chance of the right answer.
 
         Each draw is a call of its own, since a model may draw once for a whole batch.
         """
@@ -36,7 +36,7 @@ class Verifier:
         return torch.stack([part.mean(1) for part in correct.split(list(_DRAWS), 1)], 1)
 
     def breaks(self, threat: Threat, points: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """Which points are inside the ball, inside [0, 1], and misclassified as the threat asks."""
+        """Say which points the threat allows and the model misclassifies as the threat asks."""
         broken = torch.zeros_like(y, dtype=torch.bool)
         moved = (points != x).flatten(1).any(1).nonzero()[:, 0]
         if len(moved):

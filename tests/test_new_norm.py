@@ -7,19 +7,17 @@ import bench
 from bench.threats import THREATS, make_threat
 from bench.threats.balls import Ball
 from bench.threats.tensors import nonzero, peak, per_example
+from bench.threats.threat import UsualSizes
 
 
 class L4(Ball):
     norm, symbol, spellings = "l4", "ℓ4", ("4",)
-    cifar_eps, cifar_step = 0.3, 0.06
+    usual_sizes, cifar_step = UsualSizes(cifar=0.3), 0.06
 
     def size(self, change):
         return per_example(change.flatten(1).norm(4, dim=1), change)
 
-    def start(self, x, generator=None):
-        return self._shrink(torch.empty_like(x).uniform_(-self.eps, self.eps, generator=generator), self.eps)
-
-    def direction(self, gradient):
+    def _steepest(self, gradient):
         steepest = gradient.sign() * (gradient.abs() / nonzero(peak(gradient))) ** (1 / 3)
         return steepest / nonzero(self.size(steepest))
 

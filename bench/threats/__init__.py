@@ -5,10 +5,11 @@ Records, leaderboards and the command line use this package too, so importing it
 
 from bench.errors import UsageError
 from bench.threats.balls import L1, L2, Linf
-from bench.threats.threat import Threat
+from bench.threats.limits import PIXELS, Limits, Table
+from bench.threats.threat import CIFAR_VALUES, Threat
 from bench.wording import guess_or_choices
 
-__all__ = ["DEFAULT_NORM", "THREATS", "Threat", "make_threat", "norm_name"]
+__all__ = ["DEFAULT_NORM", "THREATS", "Limits", "Table", "Threat", "make_threat", "norm_name"]
 
 THREATS: dict[str, type[Threat]] = {kind.norm: kind for kind in (L2, Linf, L1)}
 DEFAULT_NORM = L2.norm
@@ -24,13 +25,22 @@ def norm_name(spelling: object) -> str:
 
 
 def make_threat(
-    norm: str, eps: float | None = None, step: float | None = None, steps: int = 20, *, values: int | None = None
+    norm: str,
+    eps: float | None = None,
+    step: float | None = None,
+    steps: int = 20,
+    *,
+    values: int | None = None,
+    shift: float | None = None,
+    limits: Limits = PIXELS,
 ) -> Threat:
     """Build a threat, with the field's usual size and step where none is given.
 
     `values` is the number of values in one example, on which the usual size depends. Without it, CIFAR's is taken.
+    A kind of threat that moves nothing sideways ignores `shift`.
     """
-    kind = THREATS[norm_name(norm)]
+    kind, values = THREATS[norm_name(norm)], values or CIFAR_VALUES
     if eps is None:
-        eps = kind.cifar_eps if values is None else kind.usual_eps(values)
-    return kind(eps, kind.usual_step(eps) if step is None else step, steps)
+        eps = kind.usual_eps(values, limits)
+    threat = kind(eps, kind.usual_step(eps, limits) if step is None else step, steps, limits=limits)
+    return threat.with_shift(shift, values)

@@ -8,8 +8,36 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
+from bench.threats.limits import PIXELS, Limits
+
 if TYPE_CHECKING:
     from torch import Generator, Tensor
+
+CIFAR_VALUES = 3 * 32 * 32
+_MOST_VALUES_OF_A_TINY_IMAGE = 16 * 16
+_MNIST_VALUES = 28 * 28
+_MOST_VALUES_OF_A_SMALL_IMAGE = 3 * 128 * 128
+
+
+@dataclass(frozen=True)
+class UsualSizes:
+    """The field's usual size of a threat, by the kind of data. CIFAR's serves wherever none is listed."""
+
+    cifar: float
+    mnist: float | None = None
+    imagenet: float | None = None
+    tiny: float | None = None  # This is for images such as the 8×8 digits.
+    table: float | None = None
+
+    def on(self, values: int, limits: Limits) -> float:
+        """Return the size for examples of this many values."""
+        if limits.table:
+            return self.table or self.cifar
+        if values > _MOST_VALUES_OF_A_SMALL_IMAGE:
+            return self.imagenet or self.cifar
+        if values <= _MOST_VALUES_OF_A_TINY_IMAGE:
+            return self.tiny or self.cifar
+        return (self.mnist if values == _MNIST_VALUES else None) or self.cifar
 
 
 class Searched(Protocol):
@@ -34,14 +62,15 @@ class Threat(ABC):
     step: float
     steps: int
     targeted: bool = False
+    limits: Limits = PIXELS
+    shift: float | None = None  # The second size of a threat that moves the whole image, in pixels.
 
     symbol: ClassVar[str]
     spellings: ClassVar[tuple[str, ...]] = ()
-    # The field's usual size on CIFAR, and PGD's step at that size.
-    cifar_eps: ClassVar[float]
-    cifar_step: ClassVar[float]
-    # The name under which AutoAttack, torchattacks and RobustBench know this threat, if they do.
-    peer_name: ClassVar[str | None] = None
+    usual_sizes: ClassVar[UsualSizes]
+    cifar_step: ClassVar[float]  # PGD's step at CIFAR's usual size.
+    # The name under which AutoAttack, torchattacks and RobustBench know this kind, if they do.
+    name_among_peers: ClassVar[str | None] = None
     # AutoAttack's Square starts from this many tiles down an image.
     square_tiles: ClassVar[int] = 1
     # A network can learn to defeat PGD under such a threat, so validation and the fast attack search further.
@@ -60,21 +89,36 @@ class Threat(ABC):
 
     @property
     def size_label(self) -> str:
-        """Name the size alone, as in "ε = 8/255"."""
+        """Name the size and any limits, as in "ε = 8/255" or "ε = 0.01, inputs in [-1, 1]"."""
+        return ", ".join([self._size_in_words(), *self.limits.words])
+
+    def _size_in_words(self) -> str:
         return f"ε = {spelled_number(self.eps)}"
 
-    @classmethod
-    def usual_eps(cls, values: int) -> float:
-        """Return the field's usual size for examples of this many values."""
-        return cls.cifar_eps
+    @property
+    def peer_name(self) -> str | None:
+        """Give the name that other libraries have for this very threat. They know neither masks nor tables."""
+        return None if self.limits.mask or self.limits.table else self.name_among_peers
 
     @classmethod
-    def usual_step(cls, eps: float) -> float:
+    def usual_eps(cls, values: int, limits: Limits) -> float:
+        """Return the field's usual size for examples of this many values."""
+        return cls.usual_sizes.on(values, limits)
+
+    @classmethod
+    def usual_step(cls, eps: float, limits: Limits) -> float:
         """Return PGD's usual step in a set of this size."""
         return cls.cifar_step
 
+    def with_shift(self, shift: float | None, values: int) -> Self:
+        """Return the threat with this shift, or for None the usual one, if its kind has a shift at all."""
+        return self
+
     def check(self) -> None:  # noqa: B027
         """Raise a `UsageError` if a user cannot have meant this size or step."""
+
+    def check_inputs(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Raise a `UsageError` if the threat has no meaning for examples of this shape."""
 
     def warning(self) -> str | None:
         """Return a sentence for the user if the size is allowed but hardly makes sense."""
@@ -84,6 +128,14 @@ class Threat(ABC):
         """Return the same kind of threat at `factor` times the size."""
         return replace(self, eps=factor * self.eps)
 
+    def unmasked(self) -> Self:
+        """Return the threat with every value free to move."""
+        return replace(self, limits=self.limits.unmasked())
+
+    def for_checking_gradients(self, x: Tensor) -> Threat:
+        """Return the threat under which to look for masked gradients. Made large, it must allow any input at all."""
+        return self.unmasked()
+
     # What it contains.
 
     def contains(self, point: Tensor, x: Tensor) -> Tensor:
@@ -91,8 +143,10 @@ class Threat(ABC):
         device = x.device
         if device.type == "mps":  # Apple's GPUs have no fp64.
             point, x = point.cpu(), x.cpu()
+        if self.limits.mask:
+            self.limits.mask.require_known(x)
         point, x = point.double(), x.double()
-        in_range = (self.clip(point) == point).flatten(1).all(1)
+        in_range = (self.limits.confine(point, x) == point).flatten(1).all(1)
         return (in_range & self._allows(point, x)).to(device)
 
     def _allows(self, point: Tensor, x: Tensor) -> Tensor:
@@ -108,7 +162,7 @@ class Threat(ABC):
 
     def clip(self, point: Tensor) -> Tensor:
         """Bring every value into the inputs' range. Nothing outside this package knows that range."""
-        return point.clamp(0, 1)
+        return self.limits.clip(point)
 
     def succeeds(self, logits: Tensor, y: Tensor) -> Tensor:
         """Say on which examples these logits are what the attack is after."""
