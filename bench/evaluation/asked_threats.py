@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
 from bench.settings import parse_settings, spelled
-from bench.threats import THREATS, make_threat
+from bench.threats import BALLS, make_threat
 
 
 class Asked(NamedTuple):
@@ -26,7 +26,7 @@ def asked_threats(norm: Any, eps: Any) -> list[Asked]:
         if not norms_with_radii and len(norms) == len(radii):
             meant = [Asked(name, radius.eps) for name, radius in zip(norms, radii, strict=True)]
         else:
-            meant = [Asked(name, make_threat(name).eps) for name in THREATS]
+            meant = [Asked(name, make_threat(name).eps) for name in BALLS]
         example = ",".join(f"{threat.norm}:{spelled(threat.eps)}" for threat in meant)
         raise UsageError(f"With several norms, say which each radius is for, as in --eps {example}.")
     for name in norms_with_radii:
@@ -67,7 +67,7 @@ def _words(value: Any) -> Iterator[str]:
 
 
 def _norms(value: Any) -> list[str]:
-    groups = {"both": ["l2", "linf"], "all": list(THREATS)}
+    groups = {"both": ["l2", "linf"], "all": list(BALLS)}
     return groups.get(str(value).strip().lower()) or list(dict.fromkeys(map(_norm, _words(value))))
 
 

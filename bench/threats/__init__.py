@@ -9,9 +9,10 @@ from bench.threats.limits import PIXELS, Limits, Table
 from bench.threats.threat import CIFAR_VALUES, Threat
 from bench.wording import guess_or_choices
 
-__all__ = ["DEFAULT_NORM", "THREATS", "Limits", "Table", "Threat", "make_threat", "norm_name"]
+__all__ = ["BALLS", "DEFAULT_NORM", "THREATS", "Limits", "Table", "Threat", "make_threat", "norm_name"]
 
 THREATS: dict[str, type[Threat]] = {kind.norm: kind for kind in (L2, Linf, L1)}
+BALLS = (L2.norm, Linf.norm, L1.norm)  # These are what --norm all means.
 DEFAULT_NORM = L2.norm
 
 

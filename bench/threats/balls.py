@@ -46,6 +46,9 @@ class Ball(Threat):
     def scaled(self, factor: float) -> Self:
         return replace(self, eps=factor * self.eps, step=factor * self.step)
 
+    def as_ball(self, values: int) -> Threat:
+        return self.unmasked()
+
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
         """Return each example's norm, shaped to broadcast over it."""

@@ -128,13 +128,22 @@ class Threat(ABC):
         """Return the same kind of threat at `factor` times the size."""
         return replace(self, eps=factor * self.eps)
 
+    def in_steps(self, steps: int) -> Self:
+        """Return the threat with this many steps of the usual size."""
+        return replace(self, step=self.usual_step(self.eps, self.limits), steps=steps)
+
     def unmasked(self) -> Self:
         """Return the threat with every value free to move."""
         return replace(self, limits=self.limits.unmasked())
 
-    def for_checking_gradients(self, x: Tensor) -> Threat:
-        """Return the threat under which to look for masked gradients. Made large, it must allow any input at all."""
-        return self.unmasked()
+    def as_ball(self, values: int) -> Threat:
+        """Return a ball with no mask, for work that needs small gradient steps and is no attack of this threat.
+
+        Such work is looking for masked gradients, and easing an input in Friendly Training.
+        """
+        from bench.threats import make_threat
+
+        return make_threat("linf", values=values, limits=self.limits.unmasked())
 
     # What it contains.
 
