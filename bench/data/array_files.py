@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from bench.data.arrays import checked_split, dataset_from_splits, require_memory
+from bench.data.arrays import Range, checked_split, dataset_from_splits, require_memory
 from bench.data.file_names import amat_files
 from bench.data.headers import array_header, array_names, array_pairs
 from bench.data.split import ArraySplit, Dataset
@@ -23,7 +23,7 @@ _AMAT_SHAPE = (1, 28, 28)  # Every public set has it, and some are too noisy to 
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?:[\W_]*valid)?(?![a-z])", re.IGNORECASE)
 
 
-def read_npz(path: Path, request: SplitRequest, unnamed: str = "test") -> Dataset:
+def read_npz(path: Path, request: SplitRequest, value_range: Range = None, unnamed: str = "test") -> Dataset:
     """Read an archive. Arrays that name no split, such as `x` and `y`, are the split `unnamed` if it has no other."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -49,11 +49,13 @@ def read_npz(path: Path, request: SplitRequest, unnamed: str = "test") -> Datase
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"{path} is damaged or is not an .npz archive ({error}).") from error
     splits = {
-        part: checked_split(arrays[keys["x"]], arrays[keys["y"]], f"{keys['x']} in {path}", f"{keys['y']} in {path}")
+        part: checked_split(
+            arrays[keys["x"]], arrays[keys["y"]], f"{keys['x']} in {path}", f"{keys['y']} in {path}", value_range
+        )
         for part, keys in chosen.items()
     }
     array_shape = arrays[(chosen.get("test") or chosen["train"])["x"]].shape
-    dataset = dataset_from_splits(path.stem, splits, path, array_shape, note)
+    dataset = dataset_from_splits(path.stem, splits, path, array_shape, note, value_range)
     return replace(dataset, notices=(*dataset.notices, *notices))
 
 
@@ -67,7 +69,7 @@ def _stored_bytes(archive: zipfile.ZipFile, name: str, path: Path) -> int:
     return math.prod(shape) * int(dtype.itemsize)
 
 
-def read_amat(path: Path, request: SplitRequest) -> Dataset:
+def read_amat(path: Path, request: SplitRequest, value_range: Range = None) -> Dataset:
     """Read a folder that holds one data set's files, or any one of those files. One that names no split is a test."""
     files = amat_files(path if path.is_dir() else path.parent)
     if not path.is_dir():
@@ -80,13 +82,15 @@ def read_amat(path: Path, request: SplitRequest) -> Dataset:
     # Of two files for one split, the later wins, which is the one that was asked for.
     chosen, notices = request.choose({_split_name(file): file for file in files}, path)
     require_memory(sum(file.stat().st_size for file in chosen.values()), path)
-    splits = {part: _read_text(file) for part, file in chosen.items()}
+    splits = {part: _read_text(file, value_range) for part, file in chosen.items()}
     array_shape = next(iter(splits.values())).examples.shape
     if all(split.shape == (math.prod(_AMAT_SHAPE),) for split in splits.values()):
         for part, split in splits.items():
             splits[part] = ArraySplit(split.examples.reshape(-1, *_AMAT_SHAPE), split.labels)
     first = next(iter(chosen.values()))
-    dataset = dataset_from_splits(_set_name(first) or first.resolve().parent.name, splits, path, array_shape)
+    dataset = dataset_from_splits(
+        _set_name(first) or first.resolve().parent.name, splits, path, array_shape, "", value_range
+    )
     return replace(dataset, augmentation="none", notices=(*dataset.notices, *notices))
 
 
@@ -103,7 +107,7 @@ def _set_name(file: Path) -> str:
     return (file.stem[: words[-1].start()] + file.stem[words[-1].end() :]).strip("_-. ")
 
 
-def _read_text(file: Path) -> ArraySplit:
+def _read_text(file: Path, value_range: Range) -> ArraySplit:
     try:
         with warnings.catch_warnings(action="ignore"):  # An empty file is reported below.
             table = np.loadtxt(file, dtype=np.float32, encoding="utf-8-sig", ndmin=2)
@@ -113,4 +117,4 @@ def _read_text(file: Path) -> ArraySplit:
             f"Could not read {file}: {cause}. Expected UTF-8 text with one example a line: "
             "its values and then its label, separated by spaces."
         ) from error
-    return checked_split(table[:, :-1], table[:, -1], str(file), f"The last column of {file}")
+    return checked_split(table[:, :-1], table[:, -1], str(file), f"The last column of {file}", value_range)

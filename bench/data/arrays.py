@@ -16,20 +16,26 @@ from bench.data.split import ArraySplit, Dataset, Split, compact, refuse_stray_l
 from bench.errors import UsageError
 
 Array = Tensor | NDArray[Any]
+Range = tuple[float, float] | None  # The user's --range. Without one, the values are pixels.
 _ROUNDING = 1e-6  # Resizing or mixing can leave a pixel this far outside [0, 1].
 _LEAST_UNDIVIDED_PEAK = 32  # Normalised pixels stay far below this, and pixels from 0 to 255 exceed it.
 
 
-def split_from_arrays(x: Array, y: Array) -> Split:
+def split_from_arrays(x: Array, y: Array, value_range: Range = None) -> Split:
     """Make a split on the CPU of examples in memory. Floats keep their values, and vectors stay vectors."""
-    split = checked_split(x, y, "x", "y")
+    split = checked_split(x, y, "x", "y", value_range)
     return ArraySplit(split.examples.float(), split.labels) if split.examples.is_floating_point() else split
 
 
 def dataset_from_splits(
-    name: str, splits: Mapping[str, ArraySplit], source: Path, array_shape: Sequence[int], note: str = ""
+    name: str,
+    splits: Mapping[str, ArraySplit],
+    source: Path,
+    array_shape: Sequence[int],
+    note: str = "",
+    value_range: Range = None,
 ) -> Dataset:
-    """Make a data set of a file's "train" and "test" arrays. Flat arrays that hold images become images."""
+    """Make a data set of a file's "train" and "test" arrays. Flat arrays of pixels that show images become images."""
     shapes = {split.shape for split in splits.values()}
     if len(shapes) > 1:
         raise UsageError(
@@ -37,7 +43,7 @@ def dataset_from_splits(
             f"but test examples are {describe_shape(splits['test'].shape)}. They must match."
         )
     examples = [compact(split.examples) for split in splits.values()]
-    flat = examples[0].ndim == 2
+    flat = examples[0].ndim == 2 and not value_range
     if flat:
         examples = restore_images(examples)
     ready = {part: ArraySplit(x, splits[part].labels) for part, x in zip(splits, examples, strict=True)}
@@ -45,6 +51,8 @@ def dataset_from_splits(
     shape = tuple(examples[0].shape[1:])
     stored = stored_layout(array_shape, shape)
     dataset = Dataset(name, classes, ready.get("train"), ready.get("test"), usual_augmentation(shape), note, **stored)
+    if value_range:
+        return replace(dataset, augmentation="none", value_range=value_range)
     if not flat or len(shape) == 1:
         return dataset
     pictures, channels_last = are_pictures(examples[0]), not examples[0].is_contiguous()
@@ -67,17 +75,18 @@ def stored_layout(array_shape: Sequence[int], shape: tuple[int, ...]) -> dict[st
     return {"stored_shape": stored, "stored_channels_last": len(stored) == 3 and stored != shape}
 
 
-def checked_split(x: Array, y: Array, x_name: str, y_name: str) -> ArraySplit:
+def checked_split(x: Array, y: Array, x_name: str, y_name: str, value_range: Range = None) -> ArraySplit:
     """Check examples and their labels together. The names say in messages where the arrays came from."""
-    examples, labels = checked_examples(x, x_name), checked_labels(y, y_name)
+    examples, labels = checked_examples(x, x_name, value_range), checked_labels(y, y_name)
     if len(examples) != len(labels):
         raise UsageError(f"{x_name} holds {len(examples):,} examples but {y_name} holds {len(labels):,} labels.")
     return ArraySplit(examples, labels)
 
 
-def checked_examples(x: Array, name: str) -> Tensor:
-    """Return the examples with channels first, as uint8 or as floats in [0, 1] that keep their precision."""
-    return _channels_first(_pixels(as_tensor(x, name), name), name)
+def checked_examples(x: Array, name: str, value_range: Range = None) -> Tensor:
+    """Return the examples with channels first. Pixels are uint8, or floats in [0, 1] that keep their precision."""
+    x = as_tensor(x, name)
+    return _channels_first(_within(value_range, x, name) if value_range else _pixels(x, name), name)
 
 
 def require_memory(stored_bytes: int, source: Path | str) -> None:
@@ -107,6 +116,17 @@ def as_tensor(values: Array, name: str) -> Tensor:
     return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
+def _within(value_range: tuple[float, float], x: Tensor, name: str) -> Tensor:
+    """Take the values as they are, integers too."""
+    (least, most), x = value_range, x.float()
+    if not x.isfinite().all():
+        raise UsageError(f"{name} holds NaN or infinite values.")
+    low, high, rounding = x.min().item(), x.max().item(), _ROUNDING * max(abs(least), abs(most))
+    if low < least - rounding or high > most + rounding:
+        raise UsageError(f"{name} holds values from {low:.6g} to {high:.6g}, outside --range {least:g},{most:g}.")
+    return x.clamp(least, most)
+
+
 def _pixels(x: Tensor, name: str) -> Tensor:
     if x.dtype == torch.uint8:
         return x
@@ -116,6 +136,7 @@ def _pixels(x: Tensor, name: str) -> Tensor:
     advice = "Give raw pixels, as uint8 or as floats in [0, 1]; normalisation goes in --normalize."
     if not np.isfinite([low, high]).all():
         raise UsageError(f"{name} holds NaN or infinite values. {advice}")
+    advice += " If these are no pixels, give their range with --range LOW,HIGH."
     if x.is_floating_point():
         if low >= -_ROUNDING and high <= 1 + _ROUNDING:
             return x if low >= 0 and high <= 1 else x.clamp(0, 1)

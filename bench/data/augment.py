@@ -18,8 +18,12 @@ MIXING = {"mixup", "cutmix"}
 _AREA_OF_A_CROP = (0.35, 1.0)
 
 
-def check_fits(names: Collection[str], shape: tuple[int, ...]) -> None:
+def check_fits(names: Collection[str], shape: tuple[int, ...], value_range: tuple[float, float] | None = None) -> None:
     for name in sorted(set(names) - {"none", "mixup"}):
+        if value_range and name in PER_IMAGE:
+            raise UsageError(f"--augment {name} is for pixels in [0, 1], and so cannot be used with --range.")
+        if value_range and name == "crop" and not value_range[0] <= 0 <= value_range[1]:
+            raise UsageError("--augment crop fills the borders with 0, which is outside --range.")
         if len(shape) != 3:
             raise UsageError(f"--augment {name} needs images, and these examples are {dimensions(shape)} values.")
         if name == "randaugment" and shape[0] not in (1, 3):

@@ -58,14 +58,14 @@ class LabelRules:
     known: Mapping[str, int] | None = None  # the labels that the names had in the model's training
 
     def for_folders(self, names: Collection[str], folder: Path) -> Labelling:
-        labelling = self._labelling(names, folder)
+        labelling = self.labelling(names, folder)
         if labelling.order == "sorted" and not self.order and len(names) == 1:
             raise UsageError(
                 f"{folder} holds one class folder, '{next(iter(names))}', so nothing says what its label is. Put each "
                 "class's images in a separate folder, name this one by its label's number, or pass --labels FILE."
             )
         ranks = _sorted(names).labels
-        if self._user_has_said or self.known or labelling.labels == ranks:
+        if self.user_has_said or self.known or labelling.labels == ranks:
             return labelling
         used = "the folders' numbers" if labelling.order == "numeric" else "the synsets' ImageNet indices"
         notice = (
@@ -82,7 +82,7 @@ class LabelRules:
             # Otherwise a class that the test rows spell differently would shift every label after it.
             spelled_as_in_training(test, train, f"The training rows of {table} have no class")
             names = train
-        labelling = self._labelling(names, table)
+        labelling = self.labelling(names, table)
         low, high = min(labelling.labels.values()), max(labelling.labels.values())
         as_trained = self.known and labelling.labels.items() <= self.known.items()
         if labelling.order == "numeric" and self.first is None and low > 0 and not as_trained:
@@ -99,8 +99,8 @@ class LabelRules:
             return listed
         known = self.known or {}
         unknown = [name for name in names if not respelled(name, known)]
-        if self._user_has_said or not unknown or _synsets(names):
-            return self._labelling(names, source)
+        if self.user_has_said or not unknown or _synsets(names):
+            return self.labelling(names, source)
         if not known or _by_meaning(known) or all(name == str(label) for name, label in listed.labels.items()):
             return listed  # One side has no names to compare.
         if _has_same_order(listed, known):
@@ -109,10 +109,10 @@ class LabelRules:
         return _matched(names, known, source, " If the model has them in the same order, pass --class-order listed.")
 
     @property
-    def _user_has_said(self) -> bool:
+    def user_has_said(self) -> bool:
         return bool(self.order) or self.first is not None
 
-    def _labelling(self, names: Collection[str], source: Path | str) -> Labelling:
+    def labelling(self, names: Collection[str], source: Path | str) -> Labelling:
         if self.order == "listed":
             raise UsageError(f"--class-order listed needs data that lists its classes, and {source} does not.")
         if (self.order == "numeric" or self.first is not None) and not _are_numbers(names):
@@ -122,7 +122,7 @@ class LabelRules:
         by_meaning = None if self.order == "sorted" else _by_meaning(names, self.first or 0)
         if by_meaning and min(by_meaning.labels.values()) < 0:
             raise UsageError(f"--first-label is {self.first}, but {source} has the label {min(map(int, names))}.")
-        if self.known and not self._user_has_said and not (by_meaning and _has_same_meaning(by_meaning, self.known)):
+        if self.known and not self.user_has_said and not (by_meaning and _has_same_meaning(by_meaning, self.known)):
             return _matched(names, self.known, source)
         return by_meaning or _sorted(names)
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 
 from bench.data.images import ImageSplit, pixels_of
 from bench.data.split import Split
+from bench.data.tabular.rows import TableSplit
 
 Record = Mapping[str, Any]
 
 _NARROW = 0.26  # This is just above a quarter, which is what 14 bits fill of 16.
 _IMAGES_TO_FIND_THE_RANGE = 500
+_STANDARD_ERRORS_OF_CHANCE = 3
 _HASH_BYTES = 6
 _HASHES_KEPT = 2048
 _USUAL_DUPLICATES = 0.0025  # Public sets repeat a few images across their splits.
@@ -48,14 +51,18 @@ def training_record(trained: Sequence[Split], test: Split | None) -> dict[str, A
 
     - `smallest_hashes` are hashes of pixels, and so a random sample of the `examples`.
     - `in_test` counts the copies in the run's own test set, which `test_sha256` identifies.
+    - `repeated` is the share of a table's training rows that have a copy among the others.
     - `file_hashes` is a sample of the `files` that were too many to decode, hashed as bytes.
     """
     large = [split for split in trained if isinstance(split, ImageSplit) and not quick_to_read(split)]
-    hashes = {one for split in trained if split not in large for one in _original_hashes(split)}
+    counts = Counter(one for split in trained if split not in large for one in _original_hashes(split))
+    hashes = set(counts)
     examples = len(hashes) + sum(map(len, large))
     for split in large:
         hashes.update(_original_hashes(split.sample(_MOST_FILES, _MOST_BYTES)))
     record: dict[str, Any] = {"examples": examples, "smallest_hashes": _packed(sorted(hashes)[:_HASHES_KEPT])}
+    if isinstance(trained[0], TableSplit):
+        record["repeated"] = sum(count for count in counts.values() if count > 1) / counts.total()
     if large:
         samples = [split.spread(_HASHES_KEPT) for split in large]
         file_hashes = (one[:_HASH_BYTES] for sample in samples for one in sample.for_each(sample.file_hash))
@@ -98,7 +105,9 @@ class _Hashes(NamedTuple):
 
 def _copies(training: Record, tested: Sequence[_Hashes]) -> str | None:
     """Say how many test examples one training met, such as "20" or "At least 3", if that is more than usual."""
-    usual = _USUAL_DUPLICATES * len(tested)
+    # With few columns, a new row is a copy by chance, about as often as a training row is (Good 1953).
+    by_chance = training.get("repeated", 0) * len(tested)
+    usual = _USUAL_DUPLICATES * len(tested) + by_chance + _STANDARD_ERRORS_OF_CHANCE * math.sqrt(by_chance)
     is_complete = "files" not in training  # Otherwise only a sample of the training images was decoded.
     if training.get("test_sha256") == _digest(tested):
         if training["in_test"] > usual:
@@ -152,7 +161,7 @@ def _original_hash(example: NDArray[Any]) -> bytes:
 
 def _hash(example: NDArray[Any]) -> bytes:
     """An image has the same hash as bytes and as floats."""
-    if example.ndim > 1 and example.dtype != np.uint8:
+    if example.ndim > 1 and example.dtype != np.uint8 and example.min() >= 0 and example.max() <= 1:
         levels = example * 255
         # At 8 bits, all scans that fill only a narrow window would look alike.
         needs_16_bits = np.ptp(levels) < _LEAST_LEVELS and not np.allclose(levels, levels.round(), rtol=0, atol=1e-4)

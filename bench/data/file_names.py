@@ -10,7 +10,8 @@ IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".heic"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
-_SYSTEM_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".xlsx", ".parquet")
+_SYSTEM_PREFIXES = (".", "~$", "__MACOSX", "__pycache__", "@eaDir")
 
 
 def image_files(folder: Path | str) -> Iterator[str]:
@@ -39,6 +40,13 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 def amat_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".amat" and not file.name.startswith("."))
+
+
+def table_files(folder: Path) -> list[Path]:
+    """List the tables directly in a folder. A .txt file there is more likely a note."""
+    suffixes = set(TABLE_SUFFIXES) - {".txt"}
+    files = (file for file in folder.iterdir() if not file.name.startswith(_SYSTEM_PREFIXES))
+    return sorted(file for file in files if file.suffix.lower() in suffixes)
 
 
 def _composed(name: str) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.data.file_names import amat_files, image_files
-from bench.data.hub_files import hub_splits, image_columns, is_hub_data
+from bench.data.file_names import TABLE_SUFFIXES, amat_files, image_files, table_files
+from bench.data.hub_files import holds_images, hub_splits, image_columns, is_hub_data
 from bench.data.split_names import SPLIT_WORDS, mentions_split, usual_spelling, words_in
 from bench.errors import UsageError
 from bench.wording import closest
@@ -41,6 +41,22 @@ def dataset_name(source: str) -> str | None:
     return {_letters(name): name for name in NAMES}.get(_letters(source))
 
 
+def is_table(source: str) -> bool:
+    """Say whether `source` is a table with one example a row, or a folder that holds only such tables."""
+    path = Path(source).expanduser()
+    if dataset_name(source):
+        return False
+    try:
+        if path.is_dir():
+            files = table_files(path)
+            return bool(files) and not (
+                amat_files(path) or next(image_files(path), None) or any(map(holds_images, files))
+            )
+    except OSError:
+        return False
+    return path.suffix.lower() in TABLE_SUFFIXES and not holds_images(path)
+
+
 def existing_data(source: str) -> Path:
     """Return the file or folder that `source` names, or refuse it with a guess at what was meant."""
     path = Path(source).expanduser()
@@ -66,6 +82,8 @@ def example_values(data: str, image_size: int | None) -> int | None:
     """Count the values in one example. Return None if the data cannot be read; `load_dataset` then says why."""
     if name := dataset_name(data):
         return math.prod(SHAPES[name])
+    if is_table(data):
+        return None
     path = Path(data).expanduser()
     try:
         if path.suffix.lower() == ".npz" and not path.is_dir():

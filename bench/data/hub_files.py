@@ -49,9 +49,25 @@ def hub_splits(path: Path) -> dict[str, Any]:
 
 def image_columns(table: Any) -> list[str]:
     """Return the titles of the columns that hold image files, which the library stores as bytes and a path."""
+    return _image_titles(table.data.schema)
+
+
+def holds_images(file: Path) -> bool:
+    """Say whether a Parquet file has a column of image files. Any other file, or a damaged one, has none."""
+    if file.suffix.lower() != ".parquet":
+        return False
+    from pyarrow import ArrowException, parquet
+
+    try:
+        return bool(_image_titles(parquet.read_schema(file)))
+    except (OSError, ArrowException):
+        return False
+
+
+def _image_titles(schema: Any) -> list[str]:
     return [
         column.name
-        for column in table.data.schema
+        for column in schema
         if {part.name for part in column.flatten()} == {f"{column.name}.bytes", f"{column.name}.path"}
     ]
 

@@ -1,5 +1,6 @@
 """Data that a caller hands over: arrays, a torch Dataset or a DataLoader."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from bench.data.arrays import as_tensor, checked_labels, require_memory, split_from_arrays, stored_layout
+from bench.data.arrays import Range, as_tensor, checked_labels, require_memory, split_from_arrays, stored_layout
+from bench.data.settings import DataSettings
 from bench.data.split import Dataset, representative_order
 from bench.errors import UsageError
-from bench.files import replacing
+from bench.files import replacing, write_file
+from bench.settings import parse_settings
 from bench.wording import dimensions
 
 _INPUT_KEYS = ("x", "image", "images", "img", "pixel_values", "input", "inputs", "data", "features")
@@ -23,22 +26,31 @@ _FEWEST_TO_SEE_SORTING = 10
 _FEWEST_PER_CLASS_TO_SEE_SORTING = 4
 
 
-def dataset_in_memory(x: Any, y: Any, count: int | None = None) -> Dataset:
+def dataset_in_memory(x: Any, y: Any, count: int | None = None, value_range: Range = None) -> Dataset:
     """Make test data of arrays. Without `y`, `x` yields pairs, of which `count` representative ones are kept."""
     if y is None:
         x, y = gathered(x, count)
     elif isinstance(x, torch_data.Dataset | torch_data.DataLoader):
         raise UsageError("A Dataset or DataLoader brings its own labels: leave out y.")
     x = as_tensor(x, "x")
-    split = split_from_arrays(x, y)
-    return Dataset("arrays", int(split.labels.max()) + 1, None, split, "none", **stored_layout(x.shape, split.shape))
+    split = split_from_arrays(x, y, value_range)
+    layout = stored_layout(x.shape, split.shape)
+    return Dataset("arrays", int(split.labels.max()) + 1, None, split, "none", value_range=value_range, **layout)
 
 
-def saved_for_training(data: Any, folder: Path) -> Path:
-    """Write a Dataset or DataLoader, or a (train, test) pair of them, as an .npz file named by its content."""
+def saved_for_training(data: Any, folder: Path, typed_range: object = None) -> Path:
+    """Write a DataFrame, a Dataset or a DataLoader, or a (train, test) pair of the last two, as a file.
+
+    The file is named by its content.
+    """
+    if hasattr(data, "to_parquet") and hasattr(data, "iloc"):
+        content = data.to_parquet(index=False)
+        write_file(path := folder / f"data-{hashlib.sha256(content).hexdigest()[:12]}.parquet", content)
+        return path
+    value_range = parse_settings(DataSettings, {"range": typed_range}).value_range
     paired = isinstance(data, tuple | list) and len(data) == 2
     parts = dict(zip(("train", "test"), map(gathered, data if paired else [data]), strict=False))
-    digest = "".join(split_from_arrays(x, y).digest()[:6] for x, y in parts.values())
+    digest = "".join(split_from_arrays(x, y, value_range).digest()[:6] for x, y in parts.values())
     arrays: dict[str, Any] = {
         f"{role}_{part}": values.numpy()
         for part, pair in parts.items()

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from bench.data.array_files import read_amat, read_npz
-from bench.data.arrays import describe_shape
+from bench.data.arrays import Range, describe_shape
 from bench.data.classes import LabelRules, labels_by_name
 from bench.data.file_names import amat_files
 from bench.data.folders import read_folder
-from bench.data.headers import dataset_name, existing_data
+from bench.data.headers import dataset_name, existing_data, is_table
 from bench.data.hub_files import is_hub_data
 from bench.data.image_sets import ImageOptions
 from bench.data.labelled_folders import read_labelled_folder
@@ -22,8 +23,11 @@ from bench.data.parquet import read_parquet
 from bench.data.settings import LabelSource
 from bench.data.split import ArraySplit, Dataset, Split
 from bench.data.split_names import SplitRequest
+from bench.data.tabular.encoding import TableEncoding
+from bench.data.tabular.reading import TableOptions, read_table
 from bench.errors import UsageError
 from bench.models.image_format import ImageFormat
+from bench.wording import listing
 
 
 def load_dataset(
@@ -40,11 +44,17 @@ def load_dataset(
     class_names: Mapping[str, int] | Sequence[str] | None = None,
     channels: int | None = None,
     need_train: bool = True,
+    value_range: Range = None,
+    label_column: str | None = None,
+    fixed: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
+    trained_table: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Read a data set by name, or an `.npz` file, `.amat` files, Parquet files or a folder of images.
+    """Read a data set by name, or a table, an `.npz` file, `.amat` files, Parquet files or a folder of images.
 
     The result has training data if `need_train`, and test data otherwise. Image files are resized as `image_format`
-    says, to `image_size` if that is given. `class_names` and `channels` are those of a model's training data.
+    says, to `image_size` if that is given. `class_names`, `channels` and `trained_table` are what a model's
+    training stored about its data.
     """
     if image_size:
         image_format = image_format.at(image_size) if image_format else ImageFormat(image_size)
@@ -58,11 +68,21 @@ def load_dataset(
         table.columns if table else None,
         target_column,
     )
+    columns = TableOptions(label_column, fixed, ignore, TableEncoding.from_dict(trained_table))
     if name := dataset_name(source):
         _refuse_table(source, table, options)
+        _refuse_columns(source, columns)
+        _refuse_range(source, value_range)
         return _read_named(name, data_dir, options)
     with _reading(source) as path:
-        dataset, what_was_needed = _read_path(path, table, options)
+        if is_table(source):
+            _refuse_table(source, table, options)
+            _refuse_range(source, value_range)
+            dataset = read_table(path, columns, options.rules, options.request)
+            what_was_needed = f"rows of a split '{options.request.needed}'"
+        else:
+            _refuse_columns(source, columns)
+            dataset, what_was_needed = _read_path(path, table, options, value_range)
     if need_train and dataset.train is None:
         raise UsageError(f"{path} has only test data. Training needs {what_was_needed}.")
     if not need_train and dataset.test is None:
@@ -75,9 +95,12 @@ def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None)
 
     Named classes get the labels that their names have in `main`.
     """
-    request = SplitRequest("train")
+    if is_table(source) or (main and main.table):
+        raise UsageError("--extra-data is for images and arrays. Add the extra rows to the table itself.")
+    request, value_range = SplitRequest("train"), main.value_range if main else None
     with _reading(source) as path:
         if path.is_dir() or is_hub_data(path):
+            _refuse_range(source, value_range)
             rules = LabelRules(known=main.class_names if main else None)
             options = ImageOptions(rules, request, ImageFormat(shape))  # type: ignore[arg-type]
             dataset = read_parquet(path, options) if is_hub_data(path) else read_folder(path, options)
@@ -88,7 +111,7 @@ def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None)
                 )
             split = dataset.train or dataset.test
         else:
-            split = read_npz(path, request, unnamed="train").train
+            split = read_npz(path, request, value_range, unnamed="train").train
     if split is None:
         raise UsageError(f"{path} has only test data. Training needs arrays x_train and y_train, or x and y.")
     if isinstance(split, ArraySplit) and split.shape == (math.prod(shape),):
@@ -111,9 +134,11 @@ def _read_named(name: str, data_dir: Path | None, options: ImageOptions) -> Data
     return _counted_from(rules.first, dataset)
 
 
-def _read_path(path: Path, table: LabelSource | None, options: ImageOptions) -> tuple[Dataset, str]:
+def _read_path(path: Path, table: LabelSource | None, options: ImageOptions, value_range: Range) -> tuple[Dataset, str]:
     """Return the data set, and in words what the split that is needed looks like in its format."""
     request, part = options.request, options.request.needed
+    if is_hub_data(path) or (path.is_dir() and (table or not amat_files(path))):
+        _refuse_range(str(path), value_range)
     if is_hub_data(path):
         if table and not table.path.samefile(path):
             raise UsageError(f"{path} holds its labels. Choose them with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN.")
@@ -124,12 +149,12 @@ def _read_path(path: Path, table: LabelSource | None, options: ImageOptions) -> 
     if path.is_dir() and not amat_files(path):
         return read_folder(path, options), "a folder train/" if part == "train" else "a folder test/ or val/"
     if path.is_dir() or path.suffix.lower() == ".amat":
-        return _counted_from(options.rules.first, read_amat(path, request)), f"a file NAME_{part}.amat"
+        return _counted_from(options.rules.first, read_amat(path, request, value_range)), f"a file NAME_{part}.amat"
     if path.suffix.lower() == ".npz":
-        return _counted_from(options.rules.first, read_npz(path, request)), f"arrays x_{part} and y_{part}"
+        return _counted_from(options.rules.first, read_npz(path, request, value_range)), f"arrays x_{part} and y_{part}"
     raise UsageError(
-        f"Cannot read {path}: data is an .npz file, .amat or Parquet files, or a folder of images. "
-        "A table of labels goes in --labels."
+        f"Cannot read {path}: data is a table (.csv, .tsv, .xlsx or .parquet), an .npz file, .amat files, "
+        "or a folder of images."
     )
 
 
@@ -140,6 +165,25 @@ def _refuse_table(source: str, table: LabelSource | None, options: ImageOptions)
         raise UsageError(
             f"'{options.target_column}' is no class of {source}, and there is no --labels with such a column."
         )
+
+
+def _refuse_columns(source: str, columns: TableOptions) -> None:
+    if columns.trained:
+        titles = listing(columns.trained.columns)
+        raise UsageError(f"The model was trained on a table, and {source} is none. Give one with the columns {titles}.")
+    for flag, value in [
+        ("--label-column", columns.label_column),
+        ("--fixed", columns.fixed),
+        ("--ignore", columns.ignore),
+    ]:
+        if value:
+            raise UsageError(f"{flag} is for a table with one example a row, and {source} is none.")
+
+
+def _refuse_range(source: str, value_range: Range) -> None:
+    if value_range:
+        kind = "a table, whose columns have their own ranges" if is_table(source) else "read as pixels in [0, 1]"
+        raise UsageError(f"--range is for arrays, and {source} is {kind}.")
 
 
 def _in_the_models_order(dataset: Dataset, rules: LabelRules) -> Dataset:

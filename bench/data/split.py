@@ -1,4 +1,4 @@
-"""Labelled examples, served by the batch as float32 in [0, 1]."""
+"""Labelled examples, served by the batch as float32. Pixels lie in [0, 1]."""
 
 import hashlib
 import math
@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from bench.data.tabular.encoding import TableEncoding
 from bench.errors import UsageError
 from bench.models.libraries import imagenet_names
 
@@ -40,6 +42,11 @@ class Split(ABC):
     def names(self) -> list[str] | None:
         """Return the examples' file names, if they have any."""
         return None
+
+    def saved_arrays(self, points: Tensor, clean: Tensor) -> dict[str, NDArray[Any]]:
+        """Name the arrays that show a user one attacked point for each example. Both tensors are on the CPU."""
+        files = {"files": np.array(names)} if (names := self.names()) else {}
+        return {"x_adv": points.numpy(), "x_clean": clean.numpy(), **files}
 
     def inputs(self, indices: Tensor) -> Tensor:
         """Return a new contiguous float32 batch on the split's device. `indices` may be there or on the CPU."""
@@ -84,7 +91,7 @@ class Split(ABC):
 
 
 class ArraySplit(Split):
-    """Examples resident in one tensor: uint8, or float32 in [0, 1]."""
+    """Examples resident in one tensor: pixels as uint8, or any values as float32."""
 
     def __init__(self, examples: Tensor, labels: Tensor) -> None:
         self.examples = examples
@@ -114,12 +121,15 @@ class Dataset:
     class_names: dict[str, int] = field(default_factory=dict)  # each name's label
     class_order: str | None = None  # how class folders got their labels
     notices: tuple[str, ...] = ()  # the choices made in reading it
+    value_range: tuple[float, float] | None = None  # from --range
+    table: TableEncoding | None = None  # how a table's rows became the examples
+    tests_all_rows_unasked: bool = False  # It is a table with no split, and not the one that training divided.
 
     def label_names(self) -> list[str] | None:
         """List the classes' names by label, if they have names."""
         if self.class_order == "imagenet":
             return imagenet_names()
-        names = {label: name for name, label in self.class_names.items() if not name.isdecimal()}
+        names = {label: name for name, label in self.class_names.items() if self.table or not name.isdecimal()}
         return [names.get(label, str(label)) for label in range(self.classes)] if names else None
 
 
@@ -139,6 +149,12 @@ def representative_order(labels: Tensor) -> Tensor:
     _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
     if _looks_shuffled(classes, sizes / len(labels)):
         return torch.arange(len(labels))
+    return stratified_order(labels)
+
+
+def stratified_order(labels: Tensor) -> Tensor:
+    """Shuffle the examples in one fixed way, so that the first n have each class's share, for any n."""
+    _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
     random = np.random.RandomState(0)  # Its stream is frozen across NumPy versions.
     shuffled = torch.from_numpy(random.permutation(len(labels)))
     by_class = shuffled[classes[shuffled].argsort(stable=True)]
@@ -198,7 +214,7 @@ def compact(examples: Tensor) -> Tensor:
     levels = torch.empty_like(examples, dtype=torch.uint8)
     rows = _rows_per_chunk(examples.shape[1:])
     for chunk, target in zip(examples.split(rows), levels.split(rows), strict=True):
-        nearest = chunk.float().mul(255).round_()
+        nearest = chunk.float().mul(255).round_().clamp_(0, 255)
         # Dividing by 255 and multiplying by 1/255 differ in the last bit.
         if (nearest.div(255).to(chunk.dtype) - chunk).abs_().max().item() > torch.finfo(torch.float32).eps:
             return examples.float()

@@ -84,7 +84,7 @@ class SplitRequest:
         return None
 
     def _train_name(self, meanings: Mapping[str, str | None], source: Path | str) -> str | None:
-        """`meanings` lacks the test split."""
+        """Find the training split among `meanings`, from which the test split has been removed."""
         candidates = [name for name, meaning in meanings.items() if meaning == "train"]
         if len(candidates) == 1:
             return candidates[0]

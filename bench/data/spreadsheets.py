@@ -27,14 +27,16 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
 
 
 def _sheet(rows: Iterable[Sequence[object]]) -> Sheet:
-    cleaned = ([_cell_text(cell) for cell in row] for row in rows)
+    cleaned = (list(map(cell_text, row)) for row in rows)
     filled = {line: row for line, row in enumerate(cleaned, 1) if any(row)}
     width = max(map(len, filled.values()), default=0)
     return {line: row + [""] * (width - len(row)) for line, row in filled.items()}
 
 
-def _cell_text(cell: object) -> str:
+def cell_text(cell: object) -> str:
     """Strip invisible characters, and the marks by which a spreadsheet keeps a value as text."""
+    if isinstance(cell, str) and cell.isascii() and cell[:1].isalnum() and cell[-1].isalnum():
+        return cell  # Most cells of a large table need nothing done.
     text = unicodedata.normalize("NFC", "" if cell is None else str(cell))
     text = text.replace("\xa0", " ").strip(" \0\t\r\n\u200b\ufeff")
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text.removeprefix("'")

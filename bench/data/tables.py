@@ -180,7 +180,7 @@ class LabelTable:
 
     @cached_property
     def _other_columns(self) -> dict[int, list[str]]:
-        """The cells of each column but the images'. An empty one is left out, unless it should hold the labels."""
+        """Give the cells of the columns beside the images. An empty one is left out, unless titled as the labels."""
         return {
             column: list(cells)
             for column, cells in enumerate(zip(*self._rows.values(), strict=True))
