@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import textwrap
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from io import BytesIO
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +31,8 @@ _SHEET_COLUMNS = 8
 _PAPER_WIDTH = 5.5
 _LINE_HEIGHT = 0.17
 _LINE_LENGTH = 76
-_LONGEST_NAME_IN_TWO_COLUMNS = 30
+_LETTERS_PER_INCH = 15
+_LEGEND_SAMPLE = 0.75
 # Journals refuse Type 3 fonts, and a dollar sign in a name starts no formula.
 _TYPE: dict[Any, Any] = {"pdf.fonttype": 42, "font.size": 9, "text.parse_math": False}
 
@@ -88,8 +92,22 @@ def save_figure(path: Path, figure: Figure, title: str, *, pdf: bool = True) -> 
         _save_pdf(path.with_suffix(".pdf"), figure)
 
 
-def save_plot(path: Path, plot: Plot, keywords: str = "") -> None:
-    """Draw one of a leaderboard's plots as a PDF, with `keywords` in its metadata."""
+def save_plot(path: Path, plot: Plot, keywords: str = "", width: float = _PAPER_WIDTH) -> None:
+    """Draw one of a leaderboard's plots as a PDF that is `width` inches wide, with `keywords` in its metadata."""
+    with _drawn(plot, width) as figure:
+        _save_pdf(path, figure, keywords)
+
+
+def plot_png(plot: Plot) -> bytes:
+    """Draw one of a leaderboard's plots as a picture for a notebook."""
+    picture = BytesIO()
+    with _drawn(plot, _PAPER_WIDTH) as figure:
+        figure.savefig(picture, format="png", dpi=100)
+    return picture.getvalue()
+
+
+@contextmanager
+def _drawn(plot: Plot, width: float) -> Iterator[Figure]:
     names = list(dict.fromkeys(series.name for panel in plot.panels for series in panel.series))
     shown = names[:_MOST_ROWS]
     drawn = [replace(panel, series=[one for one in panel.series if one.name in shown]) for panel in plot.panels]
@@ -98,16 +116,16 @@ def save_plot(path: Path, plot: Plot, keywords: str = "") -> None:
     with rc_context(_TYPE), warnings.catch_warnings():
         # These warn of a name in another script, and of a very long one.
         warnings.filterwarnings("ignore", "Glyph|constrained_layout")
-        figure = _panels_figure(drawn) if drawn[0].y else _intervals_figure(drawn[0])
+        figure = _panels_figure(drawn, width) if drawn[0].y else _intervals_figure(drawn[0], width)
         if heading:
             figure.suptitle("\n".join(heading), size=9)
             figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * len(heading))
-        _save_pdf(path, figure, keywords)
+        yield figure
 
 
-def _intervals_figure(panel: Panel) -> Figure:
+def _intervals_figure(panel: Panel, width: float) -> Figure:
     count = len(panel.series)
-    figure, ((axes,),) = panels(1, 1, _PAPER_WIDTH, 0.6 + 2 * _LINE_HEIGHT * count)
+    figure, ((axes,),) = panels(1, 1, width, 0.6 + 2 * _LINE_HEIGHT * count)
     for place, series in enumerate(panel.series):
         _draw_series(axes, series, shift=place)
     axes.axvspan(-panel.gap, panel.gap, color=OTHER, alpha=0.1, linewidth=0)
@@ -122,13 +140,14 @@ def _intervals_figure(panel: Panel) -> Figure:
     return figure
 
 
-def _panels_figure(drawn: list[Panel]) -> Figure:
+def _panels_figure(drawn: list[Panel], width: float) -> Figure:
     styles = {series.name: series.style for panel in drawn for series in panel.series}
-    legend_columns = 2 if max(map(len, styles)) <= _LONGEST_NAME_IN_TWO_COLUMNS else 1
+    legend_columns = 2 if max(map(len, styles)) <= _LETTERS_PER_INCH * (width / 2 - _LEGEND_SAMPLE) else 1
     across = min(len(drawn), 2)
     down = math.ceil(len(drawn) / across)
-    height = (3 if len(drawn) == 1 else 1.8 * down) + _LINE_HEIGHT * math.ceil(len(styles) / legend_columns)
-    figure, grid = panels(down, across, _PAPER_WIDTH / across, height / down)
+    height = min(3, 0.7 * width) if len(drawn) == 1 else 1.8 * down
+    height += _LINE_HEIGHT * math.ceil(len(styles) / legend_columns)
+    figure, grid = panels(down, across, width / across, height / down)
     for axes, panel in zip(grid.flat, drawn, strict=False):
         assert panel.y
         for series in panel.series:
