@@ -50,7 +50,11 @@ def check_gradients(
     y: Tensor,
     generator: torch.Generator,
 ) -> Flags:
-    """On a few examples that the model classifies correctly. `plain` runs the model itself."""
+    """Look for masked gradients on a few examples that the model classifies correctly. `plain` runs the model itself.
+
+    The checks run in a ball without a mask, since only there must a large enough radius break every example.
+    """
+    threat = threat.as_ball(x[0].numel())
 
     def survivors(eps: float, steps: int, x: Tensor, y: Tensor) -> Tensor:
         wider = replace(threat, eps=eps)

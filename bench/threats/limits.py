@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -68,6 +69,10 @@ class Limits:
     def unmasked(self) -> Limits:
         """Return the same range, with every value free to move."""
         return replace(self, mask=None, table=self.table and Table())
+
+    def laid_out(self, layout: Callable[[Tensor], Tensor]) -> Limits:
+        """Return the limits for examples whose axes `layout` has rearranged."""
+        return replace(self, mask=self.mask and self.mask.laid_out(layout))
 
     def shares(self, x: Tensor) -> Tensor | None:
         """Return each value's share of the size, to broadcast over the clean inputs `x`. None means one for all."""

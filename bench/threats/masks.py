@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,11 @@ class Mask:
                 )
         greatest = shares.amax(0, keepdim=True)
         return replace(self, least_share=_least(shares), _greatest=greatest, _by_example=_Lookup(keys, shares))
+
+    def laid_out(self, layout: Callable[[Tensor], Tensor]) -> Mask:
+        """Return a mask for all examples with its axes rearranged."""
+        assert self._greatest is not None and not self._by_example
+        return replace(self, _greatest=layout(self._greatest))
 
     def greatest_shares(self, like: Tensor) -> Tensor:
         assert self._greatest is not None

@@ -1,6 +1,7 @@
 """A threat as a result stores it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from bench.threats import make_threat
 from bench.threats.limits import Limits, Table
@@ -47,6 +48,11 @@ class ThreatInfo:
     def label(self) -> str:
         """Name the threat in full, as in "ℓ∞ ε = 8/255"."""
         return self.as_threat().label
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Give the threat by the names of the settings that chose it, with the mask as its hash."""
+        return {name: getattr(self, name) for name in ("norm", "eps", "step", "shift", "range", "mask")}
 
     @property
     def identity(self) -> tuple[str | float, ...]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from bench.data.headers import is_table
 from bench.errors import UsageError
 from bench.settings import number, setting
-from bench.threats.limits import Limits, Table, range_ends
+from bench.threats.limits import Limits, Table
 from bench.threats.mask_files import (
     mask_hash,
     mask_name,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor, device
 
     from bench.data.split import Dataset
+    from bench.training.fields import TrainingFields
 
 _ROWS_AT_ONCE = 256
 
@@ -42,22 +44,19 @@ class ThreatSettings:
     )
 
 
-def range_limits(settings: Any, table: Table | None = None) -> Limits:
+def limits_before_reading(settings: TrainingFields) -> Limits:
     """Return the limits that are known before any data is read, which is all that a threat's usual size needs."""
-    return Limits(*range_ends(getattr(settings, "range", None)), table=table)
+    return Limits(*settings.value_range or (0, 1), table=Table() if is_table(settings.data) else None)
 
 
-def limits_of(
-    settings: ThreatSettings, dataset: Dataset, place: device, table: Table | None = None, tested: Tensor | None = None
-) -> Limits:
+def limits_of(settings: ThreatSettings, dataset: Dataset, place: device, tested: Tensor | None = None) -> Limits:
     """Return the limits on a data set's examples, with the mask on the device `place`.
 
     Evaluation gives the indices of the `tested` examples. Only then may the mask differ between examples.
     """
-    limits = range_limits(settings, table)
-    if not settings.mask or not names_a_mask(settings.mask):
-        return limits
-    return Limits(limits.low, limits.high, _fitted_mask(settings.mask, dataset, place, tested), table)
+    low, high = dataset.value_range or (0, 1)
+    mask = _fitted_mask(str(settings.mask), dataset, place, tested) if names_a_mask(settings.mask) else None
+    return Limits(low, high, mask, dataset.table.limits if dataset.table else None)
 
 
 def _fitted_mask(source: str, dataset: Dataset, place: device, tested: Tensor | None) -> Mask:

@@ -77,6 +77,8 @@ class Threat(ABC):
     pgd_is_weak: ClassVar[bool] = False
     # Where an attack must also choose which values to change, it searches these multiples of the size first.
     wider_sizes: ClassVar[tuple[float, ...]] = ()
+    # What runs under PGD's name, in words, if the threat has a search of its own. It may hold {steps}.
+    in_place_of_pgd: ClassVar[str | None] = None
     # Whether `search` takes the place of gradient steps.
     has_search: ClassVar[bool] = False
 
@@ -117,8 +119,8 @@ class Threat(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise a `UsageError` if a user cannot have meant this size or step."""
 
-    def check_inputs(self, shape: tuple[int, ...]) -> None:  # noqa: B027
-        """Raise a `UsageError` if the threat has no meaning for examples of this shape."""
+    def check_inputs(self, shape: tuple[int, ...], laid_out: bool = False) -> None:  # noqa: B027
+        """Raise a `UsageError` if it has no meaning for examples of this shape, or in another --layout."""
 
     def warning(self) -> str | None:
         """Return a sentence for the user if the size is allowed but hardly makes sense."""
@@ -164,6 +166,12 @@ class Threat(ABC):
     @abstractmethod
     def distance(self, point: Tensor, x: Tensor) -> Tensor:
         """Return for each example the smallest `eps` that would allow its point."""
+
+    def described(self, point: Tensor, x: Tensor) -> list[str]:
+        """Say in a word or two how each example was changed, for the caption of a picture."""
+        from bench.settings import radius_like
+
+        return [radius_like(distance, self.eps) for distance in self.distance(point, x).tolist()]
 
     @abstractmethod
     def largest_eps(self, x: Tensor) -> float:
