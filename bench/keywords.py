@@ -22,10 +22,15 @@ class _ReadingData(TypedDict, total=False):
     labels: File
     test_split: Name
     class_order: Name
+    label_column: str | int | None
+    fixed: str | Sequence[str] | None
+    ignore: str | Sequence[str] | None
 
 
 class _Everywhere(TypedDict, total=False):
     first_label: Whole
+    range: str | tuple[float, float] | None
+    balanced: Switch
     layout: Name
     normalize: Name
     norm: str | Sequence[str] | None
