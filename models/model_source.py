@@ -31,6 +31,7 @@ class ModelSource:
     class_names: list[str] | None = None  # by label
     arch_was_named: bool = False  # The user gave --arch for a checkpoint that names its network itself.
     trained: bool = True
+    expects_unit_range: bool = False  # It is one of our architectures with fresh weights, made for inputs in [0, 1].
     pretrained: bool = False  # by timm or on Hugging Face's hub
     has_head: bool = True  # A backbone alone can be fine-tuned, but not evaluated.
 

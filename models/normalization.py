@@ -59,7 +59,7 @@ NAMED = {
 }
 
 
-def parse_normalization(text: str) -> Normalization:
+def parse_normalization(text: str, *, for_pixels: bool = True) -> Normalization:
     """Read a name from NAMED, or `MEAN,MEAN,MEAN/STD,STD,STD`."""
     cleaned = "".join(letter for letter in text.lower() if not letter.isspace() and letter not in "()[]")
     for name, normalization in NAMED.items():
@@ -72,7 +72,7 @@ def parse_normalization(text: str) -> Normalization:
             f"Cannot read the normalisation '{text}'.{did_you_mean(text, NAMED)} "
             f"Write {', '.join(NAMED)} or MEAN,MEAN,MEAN/STD,STD,STD."
         ) from None
-    if max(mean) > 1 and min(std) > 1:
+    if for_pixels and max(mean) > 1 and min(std) > 1:
         raise ModelError(
             f"The normalisation '{text}' is for pixels up to 255, but images are in [0, 1]: divide by 255."
         )

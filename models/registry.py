@@ -12,6 +12,7 @@ from bench.errors import ModelError
 from bench.models import names, small_networks
 from bench.models.huggingface import fresh_hf_network
 from bench.models.libraries import fresh_timm_network, fresh_torchvision_network
+from bench.models.mlp import mlp
 from bench.models.resnets import PreActResNet18, ResNet, WideResNet
 from bench.models.seeding import build_from_our_seed
 from bench.plugins.user_code import bind_to_project, load_callable, project_of
@@ -21,14 +22,14 @@ _HUBS = ("timm:", "hf:", "robustbench:")
 
 
 def build_network(arch: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """Build `arch` for inputs of `shape`, which is (C, H, W). Only fc-a, fc-b and the user's code take other shapes."""
+    """Build `arch` for inputs of `shape`, which is (C, H, W). Only mlp, fc-* and the user's code take others."""
     if is_user_code(arch):
         return build_from_our_seed(partial(build_user_network, arch, classes))
     name = arch.strip().lower()
     build = partial(fresh_hf_network, arch.strip()[3:]) if name.startswith("hf:") else _builder(name)
-    if len(shape) != 3 and not name.startswith("fc-"):
+    if len(shape) != 3 and not name.startswith(("fc-", names.TABLE_NETWORK)):
         raise ModelError(
-            f"{name} needs images, but each input is {dimensions(shape)} values. Use fc-a, fc-b or your own."
+            f"{name} needs images, but each input is {dimensions(shape)} values. Use mlp, fc-a, fc-b or your own."
         )
     return build(tuple(shape), classes)
 
@@ -80,6 +81,8 @@ def _builder(name: str) -> Callable[[tuple[int, ...], int], nn.Module]:
     if name in names.SMALL_NETWORKS:
         build: Callable[[tuple[int, ...], int], nn.Module] = getattr(small_networks, name.replace("-", "_"))
         return build
+    if name == names.TABLE_NETWORK:
+        return mlp
     if match := names.RAPID_CNN.fullmatch(name):
         width = int(match[1] or small_networks.RAPID_WIDTH)
         return lambda shape, classes: small_networks.rapid_cnn(shape, classes, width)

@@ -58,6 +58,7 @@ class RunConfig:
     data_seen: dict[str, Any] | None = None  # A sample of the training examples' hashes.
     earlier_data_seen: list[dict[str, Any]] = field(default_factory=list)  # The same for the runs behind --init.
     image_format: dict[str, Any] | None = None  # How a pretrained model had the images resized.
+    table: dict[str, Any] | None = None  # A table's columns, with their ranges and categories.
     lacks_test_data: bool = False
     takes_context: bool = False
     behaviour: dict[str, Sample] | None = None  # For each setting that names a user's code, what that code returned.

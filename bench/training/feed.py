@@ -19,7 +19,7 @@ from bench.data.faults import narrow_range, training_record
 from bench.data.images import ImageSplit
 from bench.data.layouts import LaidOutSplit, named_layout
 from bench.data.loading import load_dataset, load_extra
-from bench.data.split import Split, as_pixels
+from bench.data.split import Split, as_pixels, stratified_order
 from bench.errors import UsageError
 from bench.hardware.cluster import ALONE, Cluster
 from bench.hardware.devices import derived_seed, generator_for
@@ -55,27 +55,24 @@ class Feed:
 
     def read(self, class_order: str | None) -> None:
         """Load the data and hold out the validation examples. It is called again if a network needs other labels."""
-        settings, device, side = self.settings, self.device, self.settings.image_size
+        settings, device = self.settings, self.device
         self.dataset = load_dataset(
             settings.data,
             data_dir=Path(settings.data_dir) if settings.data_dir else None,
             image_format=self.image_format,
-            image_size=(3, side, side) if side else None,
-            labels=settings.labels,
-            test_split=settings.test_split,
-            first_label=settings.first_label,
             class_order=class_order,
+            **settings.reading(),
         )
         assert self.dataset.train is not None
         whole, count = self.dataset.train, settings.train_size
         examples = whole.select(torch.arange(len(whole))[:count]) if self._first_examples else whole.part(count)
         self.__dict__.pop("digest", None)
         self.classes = self.dataset.classes  # a soft label's length; a network may have more outputs
-        self.warning = narrow_range(examples)
+        self.warning = None if settings.range else narrow_range(examples)
         self.layout = named_layout(settings.layout or "", self.dataset, examples.shape)
         self.augmentation = settings.augment or self.dataset.augmentation
         self._augmentations = self._chosen_augmentations()
-        augment.check_fits(self._augmentations, examples.shape)
+        augment.check_fits(self._augmentations, examples.shape, settings.value_range)
         extra = load_extra(settings.extra_data, examples.shape, self.dataset) if settings.extra_data else None
         if extra and (top := int(extra.labels.max())) >= self.dataset.classes:
             raise UsageError(f"--extra-data has label {top}, but there are {self.dataset.classes} classes.")
@@ -93,6 +90,8 @@ class Feed:
             )
         # Every seed holds out the same examples. They are drawn at random, because files are often sorted by class.
         order = torch.randperm(len(examples), generator=generator_for("cpu", "validation"))
+        if settings.balanced or self.dataset.table:  # A rare class should have its share of them.
+            order = order[stratified_order(examples.labels[order])]
         self._validation = examples.select(order[:held_out]).to(device)
         self.train = examples.select(order[held_out:]).to(home)
         self.extra = extra.to(home) if extra else None
@@ -121,6 +120,7 @@ class Feed:
         return {
             "data_sha256": self.digest,
             "image_format": asdict(resized) if resized else None,
+            "table": self.dataset.table and self.dataset.table.to_dict(),
             "lacks_test_data": self.dataset.test is None,
             "data_note": self.dataset.note,
             "augment": self.augmentation,

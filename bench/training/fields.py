@@ -68,7 +68,7 @@ class TrainingFields(DataSettings):
     )
 
     data: str = setting(
-        "digits", text, "digits, a torchvision name, an .npz, class folders or .amat files", _DATA, path=True
+        "digits", text, "digits, a torchvision name, a table, an .npz, class folders or .amat files", _DATA, path=True
     )
     train_size: int | None = setting(None, whole(1), "use N training images that stand for the whole", _DATA)
     val_size: int | None = setting(None, whole(1), "images held out to choose the best epoch (1000, ≤ a tenth)", _DATA)

@@ -54,7 +54,7 @@ def train(
     """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
     given: dict[str, Any] = dict(keywords)
     if not isinstance(given.get("data") or "", str | Path):
-        given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser()))
+        given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser(), given.get("range")))
     given = layered(given | {"out": out})
     out, settings = given.pop("out", None), train_settings(given)
     run = Run(Path(str(out or Path("runs") / settings.name())).expanduser())

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.data.headers import dataset_name, example_values
+from bench.data.headers import dataset_name, example_values, is_table
 from bench.errors import UsageError
 from bench.methods import (
     ALPHA,
@@ -18,6 +18,7 @@ from bench.methods import (
     method_named,
     parameters_of,
 )
+from bench.models.names import TABLE_NETWORK
 from bench.plugins.calling import ATTACK, LOSS, OUTER, Bound
 from bench.plugins.consent import refuse_consent_in
 from bench.plugins.naming import Plugin, is_own, plugin_from
@@ -307,5 +308,6 @@ def _defaults(given: TrainSettings) -> dict[str, Any]:
     if lists.built_in_augmentations(given.augment) & {"mixup", "cutmix"}:
         defaults["mix_alpha"] = 1.0
     if not given.init:
-        defaults["arch"] = "small-cnn" if given.data.lower() == "digits" else "preact-resnet18"
+        for_images = "small-cnn" if given.data.lower() == "digits" else "preact-resnet18"
+        defaults["arch"] = TABLE_NETWORK if is_table(given.data) else for_images
     return defaults
