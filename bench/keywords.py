@@ -57,6 +57,7 @@ class TrainKeywords(_ReadingData, _Everywhere, total=False):
     data: Any  # It is a name or a path, or else the examples themselves.
     arch: Name
     init: File
+    trainer: NameOrFunction
     method: NameOrFunction
     inner: NameOrFunction
     outer: NameOrFunction
