@@ -50,20 +50,17 @@ def read_dataset(source: ModelSource, settings: EvalSettings, checkpoint: Path, 
     folder = Path(settings.data_dir) if settings.data_dir else None
     if run and not folder:
         folder = consented_data_dir(run, checkpoint, settings.trust_code)
-    side = settings.image_size
     read = partial(
         load_dataset,
         str(settings.data),
         data_dir=folder,
         image_format=source.image_format,
-        image_size=(3, side, side) if side else None,
-        labels=settings.labels,
-        first_label=settings.first_label,
-        test_split=settings.test_split,
         class_order=settings.class_order,
         class_names=run.class_names if run else source.class_names,
         channels=source.card.shape[0] if source.card else None,
+        trained_table=run.table if run else None,
         need_train=need_train,
+        **settings.reading(),
     )
     dataset = read()
     # Only the classes' names tell whether --target means a class or a column of the table.
@@ -83,6 +80,8 @@ def check_seen_in_training(run: RunConfig, data: str, dataset: Dataset, examples
     if run.data_seen or run.earlier_data_seen:
         test = dataset.test if quick_to_read(dataset.test) else examples
         seen = seen_in_training(run.data_seen or {}, test, earlier=run.earlier_data_seen)
+        if seen and dataset.tests_all_rows_unasked:
+            raise UsageError(f"{seen} To test on every row of {data} all the same, pass --test-split all.")
         return {"seen_in_training": seen} if seen else {}
     # Without that sample there is only the hash of the training data as a whole.
     if dataset.train and quick_to_read(dataset.train) and Path(data).name == Path(run.data_source).name:

@@ -48,6 +48,9 @@ _SETTINGS_FOR_FILES = (
     "class_order",
     "labels",
     "test_split",
+    "label_column",
+    "fixed",
+    "ignore",
     "save_adversarial",
 )
 
@@ -140,7 +143,8 @@ def evaluate(
     with _undisturbed(device), borrowed(model, device) as network:
         code = classes_digest(map(type, network.modules()))
         source = ModelSource(kind, lambda *_: (network, kind), normalization=NONE, code_sha256=code)
-        subject = subject_on(source, "in memory", dataset_in_memory(x, y, settings.n), settings, device, progress)
+        dataset = dataset_in_memory(x, y, settings.n, settings.value_range)
+        subject = subject_on(source, "in memory", dataset, settings, device, progress)
         measurement = Measurement(plan_evaluation(subject, settings, progress), Workspace(progress))
         measurement.run()
         arguments = ["model", "data" if y is None else "x, y", *(f"{key}={value!r}" for key, value in given.items())]

@@ -23,7 +23,7 @@ from bench.progress import Progress
 from bench.settings import TRANSFER
 from bench.suites import SUITES, VERDICT_SUITE
 
-_BREAKS_PICTURED = 8
+_BREAKS_PICTURED, _BREAKS_OF_A_TABLE = 8, 500  # A table's breaks are shown together, column by column.
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def plan_evaluation(subject: Subject, settings: EvalSettings, progress: Progress
     return replace(
         plan,
         figures=figures,
-        pictured=settings.examples or _BREAKS_PICTURED,
+        pictured=settings.examples or (_BREAKS_OF_A_TABLE if subject.threat.limits.table else _BREAKS_PICTURED),
         keeps_every_break=bool(settings.save_adversarial),
         notes=notes,
     )

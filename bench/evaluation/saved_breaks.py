@@ -44,14 +44,11 @@ def save_breaks(measurement: Measurement, file: str) -> None:
         points[example] = point
     predicted = [target.verifier.logits(part.to(target.device)).argmax(1).cpu() for part in points.split(_ROWS_AT_ONCE)]
     arrays = {
-        "x_adv": points.numpy(),
+        **examples.saved_arrays(points, x),
         "y": examples.labels.numpy(),
-        "x_clean": x.numpy(),
         "predictions": torch.cat(predicted).numpy(),
         "clean_predictions": measurement.predictions.numpy(),
     }
-    if names := examples.names():
-        arrays["files"] = np.array(names)
     with replacing(Path(file).expanduser()) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.comment = _signature(measurement.subject, measurement.plan.settings)
         for name, values in arrays.items():

@@ -56,7 +56,7 @@ class EvalSettings(DataSettings):
     )
 
     data: str | None = setting(
-        None, text, "digits, a torchvision name, an .npz, class folders or .amat files", _DATA, path=True
+        None, text, "digits, a torchvision name, a table, an .npz, class folders or .amat files", _DATA, path=True
     )
     n: int | None = setting(None, whole(1), "use N test images: the first, if they stand for the whole (all)", _DATA)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bench.attacks.modes import seeded
 from bench.data.faults import narrow_range
-from bench.data.split import Split
+from bench.data.split import Dataset, Split
 from bench.models.normalization import NONE
 from bench.models.programs import is_program
 from bench.opening.fitting import Fit
@@ -13,10 +13,10 @@ from bench.opening.fitting import Fit
 _ROUNDING = 1e-3  # as a share of the largest logit
 
 
-def doubts_on_opening(fit: Fit, split: Split, rows: int | None) -> dict[str, str]:
+def doubts_on_opening(fit: Fit, dataset: Dataset, split: Split, rows: int | None) -> dict[str, str]:
     """Give a sentence for each doubt, by the code of its flag. `rows` is the most examples in one pass."""
     flags = {}
-    if sentence := narrow_range(split):
+    if not dataset.value_range and (sentence := narrow_range(split)):
         flags["narrow_range"] = sentence
     if rows != 1 and _mixes_examples(fit.model(NONE), split.inputs(torch.arange(1)).to(fit.device)):
         if is_program(fit.network):

@@ -18,12 +18,13 @@ from bench.models.heads import with_new_head
 from bench.models.model_source import ModelSource
 from bench.models.normalization import NONE, Calling, Normalization, Normalized, parse_normalization
 from bench.models.normalization_choice import choose_normalization
-from bench.models.registry import build_network
+from bench.models.registry import build_network, is_user_code
 from bench.models.sources import open_model
 from bench.opening.background import IMAGENET_CLASSES, BackgroundLast, labels_skip_background
 from bench.opening.doubts import doubts_on_opening
 from bench.opening.fitting import Fit, fitted
 from bench.opening.probing import probe_training
+from bench.opening.tables import TableModel, on_table, trained_table
 from bench.progress import SILENT, Progress
 from bench.records.run import Card, Run, weights_file
 from bench.records.weight_folders import is_model_folder
@@ -68,6 +69,7 @@ def fresh_source(arch: str) -> ModelSource:
         lambda shape, classes, images: (build_network(arch, shape, classes), arch),
         normalization=NONE,
         trained=False,
+        expects_unit_range=not is_user_code(arch),
     )
 
 
@@ -98,7 +100,7 @@ def open_on_data(
     """
     if not (training or source.has_head):
         raise ModelError(f"{source.name} has no trained classifier. Train one on it with bench train --init.")
-    normalization = parse_normalization(normalize) if normalize else source.normalization
+    normalization = _stated_normalization(source, dataset, normalize)
     if training and normalization is None:
         raise UsageError(f"{source.name} does not say how it normalises inputs. Pass --normalize (perhaps none).")
 
@@ -107,7 +109,11 @@ def open_on_data(
     frozen = _frozen_normalisation_layers(network)
     doubts = check_network(network, arch, source, device)
     warnings = [f"Warning: {doubt}" for doubt in doubts.values()]
-    for notice in [*source.notices, *warnings, *_size_notices(source, split, training)]:
+    notices = [*source.notices, *warnings, *_size_notices(source, split, training)]
+    if dataset.table and source.trained:
+        network, table_notices = on_table(network, arch, source.card, dataset.table, split, training)
+        notices += table_notices
+    for notice in notices:
         progress.note(notice)
 
     def fit_of(network: nn.Module, card: Card | None) -> Fit:
@@ -149,7 +155,7 @@ def open_on_data(
     opened = Opened(fit, arch, dataset, normalization, source.class_names, has_new_head)
     if training:
         return replace(opened, frozen_layers=[layer for name, layer in network.named_modules() if name in frozen])
-    opened = replace(opened, flags=doubts | doubts_on_opening(fit, split, rows))
+    opened = replace(opened, flags=doubts | doubts_on_opening(fit, dataset, split, rows))
     # A checkpoint of ours has learnt its labels as they are, and made-up data has none to go by.
     if fit.probed.outputs == IMAGENET_CLASSES + 1 and not source.card and dataset.name != _MADE_UP:
         return _with_background_settled(opened, split, rows, progress)
@@ -168,6 +174,7 @@ def load(
 ) -> nn.Module:
     """Load a checkpoint or a run's best epoch. It is on the CPU in eval mode, takes pixels in [0, 1] and gives logits.
 
+    A model of a table takes rows in the table's own units, which its `encode` reads from a file or a DataFrame.
     The keywords are those of `bench eval`, for a file that we did not write. `shape` is one input's (3×32×32).
     """
     if (folder := Path(path).expanduser()).is_dir() and not is_model_folder(folder):
@@ -183,7 +190,26 @@ def load(
         else:
             usual_shape = source.image_format.size if source.image_format else _CIFAR_SHAPE
             dataset = made_up_data(tuple(shape or usual_shape), _CIFAR_CLASSES)
-        return open_on_data(source, dataset, cpu, normalize=normalize, rows=1).model()
+        model = open_on_data(source, dataset, cpu, normalize=normalize, rows=1).model()
+    if source.card and source.card.training and (table := trained_table(source.card)):
+        return TableModel(model, table, source.card.training.class_names or {}).eval()
+    return model
+
+
+def _stated_normalization(source: ModelSource, dataset: Dataset, normalize: str | None) -> Normalization | None:
+    """Return None if it has to be found by trial, which only pixels allow."""
+    if normalize:
+        normalization = parse_normalization(normalize, for_pixels=not (dataset.value_range or dataset.table))
+        if dataset.table and normalization != NONE:
+            raise UsageError(
+                "--normalize is not for tables. bench scales the columns for the networks that it trains, and gives "
+                "any other model the table's own numbers: make its scaler its first layer."
+            )
+        return normalization
+    if dataset.value_range and source.expects_unit_range:
+        low, high = dataset.value_range
+        return Normalization((low,), (high - low,))
+    return source.normalization or (NONE if dataset.value_range or dataset.table else None)
 
 
 def _examples(dataset: Dataset, training: bool) -> Split:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from bench.errors import ResultError
+from bench.records.balance import balanced_score, one_class_dominates
 from bench.records.behaviour import Sample
 from bench.records.intervals import Score, count_ones, score
 from bench.records.paths import file_name, with_paths, without_folders
@@ -160,6 +161,17 @@ class Proved:
 
 
 @dataclass(frozen=True)
+class MovedColumn:
+    """What the breaks do to one column of a table."""
+
+    title: str
+    effect: float  # Its share, in percent, of the margin that the model regains as each column is put back alone.
+    raised: float  # The percentage of the breaks that raise it.
+    lowered: float
+    move: float  # The mean size of its moves, in the table's units.
+
+
+@dataclass(frozen=True)
 class Result:
     """One model, evaluated on some examples under one threat."""
 
@@ -196,6 +208,8 @@ class Result:
     targeted: TargetedSuccess | None = None
     claim: Claim | None = None
     proved: Proved | None = None
+    balanced: bool | None = None  # It is true if the mean over classes is to rank and decide.
+    moved_columns: list[MovedColumn] | None = None  # The column with the most effect comes first.
     row: str | None = None  # The leaderboard's row in which an outside model counts as one seed.
     invocation: Invocation | None = None  # The flags of `bench eval`. A model in memory has none.
     sweep: CellRecord | None = None
@@ -238,6 +252,14 @@ class Result:
         }
 
     @property
+    def mean_over_classes(self) -> dict[str, float] | None:
+        """Give the figures of `per_class` as means over classes, if that was asked for or one class dominates."""
+        if not (self.labels and (self.balanced or one_class_dominates(self.labels))):
+            return None
+        clean, robust = (balanced_score([self.outcomes[key]], self.labels) for key in ("clean", "best_known"))
+        return {"clean": clean.mean, "accuracy": robust.mean, "low": robust.low, "high": robust.high}
+
+    @property
     def worst_class(self) -> float | None:
         return min((self.per_class[name]["accuracy"] for name in self.telling_classes), default=None)
 
@@ -253,6 +275,8 @@ class Result:
             summary["smallest_median"] = self.smallest_median
         if self.per_class:
             summary |= {"worst_class": self.worst_class, "per_class": self.per_class}
+        if means := self.mean_over_classes:
+            summary["mean_over_classes"] = means
         stored = asdict(self, dict_factory=_known)
         if self.sweep:  # Its unknown fields are stored too, as null.
             stored["sweep"] = asdict(self.sweep)

@@ -3,11 +3,13 @@
 A new figure is a subclass of `Figure` in a file here, a line in `FIGURES`, and a field of `Result`.
 """
 
+from bench.evaluation.figures.balance import MeanOverClasses
 from bench.evaluation.figures.claim import PublishedClaim
 from bench.evaluation.figures.corruptions import CorruptionAccuracy
 from bench.evaluation.figures.curve import Curve
 from bench.evaluation.figures.figure import Figure
 from bench.evaluation.figures.kept_epochs import KeptEpochs
+from bench.evaluation.figures.moved_columns import MovedColumns
 from bench.evaluation.figures.smallest import SmallestRadius
 from bench.evaluation.figures.targets import Targets
 
@@ -19,6 +21,8 @@ FIGURES: list[type[Figure]] = [
     SmallestRadius,
     Targets,
     PublishedClaim,
+    MeanOverClasses,
+    MovedColumns,
 ]
 
 
