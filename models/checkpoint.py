@@ -18,7 +18,11 @@ _PACKED = ":packed"
 
 def checkpoint_bytes(network: nn.Module, card: Card) -> bytes:
     """Serialise a checkpoint. The same weights and card always give the same bytes."""
-    return safetensors.torch.save(state_tensors(network), {_CARD_ENTRY: card.to_json()})
+    return tensors_as_checkpoint(state_tensors(network), card)
+
+
+def tensors_as_checkpoint(tensors: dict[str, Tensor], card: Card) -> bytes:
+    return safetensors.torch.save(tensors, {_CARD_ENTRY: card.to_json()})
 
 
 def read_card(metadata: Mapping[str, str], file: str) -> Card | None:

@@ -35,6 +35,7 @@ from bench.models.weight_files import find_weights, program_kind, read_file
 from bench.models.zoo import open_zoo_model
 from bench.plugins.consent import consented_code
 from bench.plugins.naming import plugin_in
+from bench.plugins.stored_network import consented_structure, is_stored_arch, rebuilt, without_structure
 from bench.plugins.user_code import classes_digest, code_digest
 from bench.records.run import Card
 from bench.wording import dimensions, listing
@@ -128,11 +129,18 @@ def _open_ours(path: Path, weights: Weights, card: Card, arch: str | None, trust
         chosen = consented_code(plugin, trained, path, trust_code)
         notices.append(f"{path.name} names its own code: running {chosen} (--arch overrides it).")
     code = code_digest(chosen) if is_user_code(chosen) else None
+    structure = None
+    if is_stored_arch(chosen):  # A user's own loop returned this network, so the loop's code defines it.
+        structure = consented_structure(weights, path, trust_code)
+        code = card.training.code.get("trainer") if card.training else None
+    weights = without_structure(weights)
 
     def load(shape: tuple[int, ...], classes: int, images: Images | None) -> tuple[nn.Module, str]:
         if math.prod(shape) != math.prod(card.shape):
             trained, given = dimensions(card.shape), dimensions(shape)
             raise ModelError(f"{path} was trained on inputs of {trained}, but the data's are {given}.")
+        if structure:
+            return rebuilt(structure, weights, path), chosen
         return _filled(chosen, card.shape, card.classes, unpacked_state(weights), path, notices), chosen
 
     normalization = Normalization(card.normalization.mean, card.normalization.std)

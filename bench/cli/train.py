@@ -27,8 +27,9 @@ def run(args: Namespace) -> int:
         trained = train(args.out, progress=progress, config=args.config, preset=args.preset, **given)
     best = trained.history[trained.best_epoch - 1]
     robust = f" and {best['val_robust']:.1f}% {trained.validation_attack}" if trained.attacked else ""
+    which = f"Best epoch: {trained.best_epoch}, with" if trained.chose_an_epoch else "The returned model has"
     output_console(args.json).print(
-        f"Best epoch: {trained.best_epoch}, with {best['val_clean']:.1f}% clean{robust} "
+        f"{which} {best['val_clean']:.1f}% clean{robust} "
         f"on the validation images.\nNext: bench eval {shlex.quote(str(trained.folder))}",
         soft_wrap=True,
     )

@@ -23,7 +23,7 @@ def finished_run(path: Path) -> Run | None:
     run = Run(path)
     if not run.config_path.exists() and any(path.glob(f"*/{run.config_path.name}")):
         raise UsageError(f"{path} is not a run folder. bench.evaluate_all takes a folder of runs.")
-    epochs, done = run.config().settings["epochs"], len(run.history())
+    epochs, done = run.config().history_length, len(run.history())
     if done < epochs:
         raise UsageError(
             f"{path} has finished {done} of {epochs} epochs. Repeat its train command to finish it, or give "
@@ -53,8 +53,8 @@ def attack_other_epoch(best: Measurement, checkpoint: Path, heading: str) -> dic
 
 
 def attack_last_epoch(best: Measurement, run: Run) -> str | None:
-    """Return the last epoch's outcomes under PGD-20, if the best epoch met it too."""
-    if "pgd20" not in best.outcomes:
+    """Return the last epoch's outcomes under PGD-20, if the best epoch met it too. A user's own loop has no epochs."""
+    if "pgd20" not in best.outcomes or run.config().settings.get("trainer"):
         return None
     return attack_other_epoch(best, run.checkpoint("last"), "The last checkpoint, for Overfit:")["pgd20"]
 

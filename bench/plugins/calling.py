@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 LOSS = ("model", "x", "x_adv", "y")
 ATTACK = ("model", "x", "y", "threat")
 OUTER = ("model", "losses")
+TRAINER = ("x", "y", "threat")
 _PACKAGE = Path(__file__).parents[1]
 _OURS = tuple(
     str(path) for part in ("", "attacks", "models") for path in (_PACKAGE / part, (_PACKAGE / part).resolve())

@@ -19,6 +19,7 @@ from bench.records.run import Run, RunConfig
 
 Key = tuple[object, ...]
 CONSENT_SETTINGS = ("trust_code", "trust_pickle")
+_PICKLES_MADE_HERE: set[str] = set()  # This process can open its own work even where no note can be written.
 
 
 def refuse_consent_in(keys: Iterable[str], file: Path | str) -> None:
@@ -41,6 +42,23 @@ def remember_code(stored: Plugin, trained: str | None, named: str, folder: Path)
 def remember_data(config: RunConfig, stored: str, named: str | Path, folder: Path) -> None:
     """Note that the user trained on the data `named`, which the run in `folder` calls `stored`."""
     _remember(_data_key(config, stored), str(Path(named).expanduser().resolve()), folder)
+
+
+def remember_pickle(sha256: str) -> None:
+    """Note that the user made, or has trusted, the pickle with this hash."""
+    _PICKLES_MADE_HERE.add(sha256)
+    _note_place(("pickle", sha256), "trusted")
+
+
+def refuse_unknown_pickle(sha256: str, checkpoint: Path, trusted: bool, otherwise: str) -> None:
+    """Refuse a checkpoint's pickle without consent. `otherwise` says how to do without it."""
+    if trusted:
+        remember_pickle(sha256)
+    elif sha256 not in _PICKLES_MADE_HERE and not _recalled(("pickle", sha256)):
+        raise ModelError(
+            f"{checkpoint} holds its network as pickled code, which you have not trained with. "
+            f"If you trust it, pass --trust-code. Or {otherwise}."
+        )
 
 
 def consented_code(stored: Plugin, trained: str | None, checkpoint: Path, trusted: bool) -> str:
@@ -141,9 +159,13 @@ def _recalled(key: Key) -> list[str]:
 
 
 def _remember(key: Key, place: str, folder: Path) -> None:
-    for note_key in (key, (*key, str(folder.resolve()))):
-        if _recalled(note_key)[:1] != [place]:
-            with suppress(OSError):  # With a read-only home, the user is asked each time.
-                _note(note_key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with _note(note_key).open("a", encoding="utf-8", errors="surrogateescape") as note:
-                    note.write(place + "\n")
+    _note_place(key, place)
+    _note_place((*key, str(folder.resolve())), place)
+
+
+def _note_place(key: Key, place: str) -> None:
+    if _recalled(key)[:1] != [place]:
+        with suppress(OSError):  # With a read-only home, the user is asked each time.
+            _note(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with _note(key).open("a", encoding="utf-8", errors="surrogateescape") as note:
+                note.write(place + "\n")

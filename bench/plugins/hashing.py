@@ -26,7 +26,9 @@ def contents(settings: Any) -> dict[str, str]:
     """Return, for each setting that names a user's code or initial weights, the hash of what it names."""
     found = {}
     for name, value in defining(settings).items():
-        if digests := list(filter(None, map(plugin_digest, plugins_in(value)))):
+        # A training loop often reloads a file that it has saved. `behaviour/reading.py` tells that from its inputs.
+        digest_of = partial(plugin_digest, with_data=name != "trainer")
+        if digests := list(filter(None, map(digest_of, plugins_in(value)))):
             found[name] = _joined(digests)
         elif name == "init" and value and (weights := _initial_weights(value)):
             found[name] = _joined(list(map(bytes_digest, weights)))
@@ -44,7 +46,7 @@ def plugins_in(value: Any) -> list[Plugin]:
     return list(filter(None, map(plugin_in, value if isinstance(value, tuple) else [value])))
 
 
-def plugin_digest(plugin: Plugin) -> str | None:
+def plugin_digest(plugin: Plugin, *, with_data: bool = True) -> str | None:
     """Hash a plug-in with the data files that it names. A function of an installed library has no hash.
 
     A passed function counts as it is in memory: its file may be stale, absent, or the script that sets the seed.
@@ -58,7 +60,7 @@ def plugin_digest(plugin: Plugin) -> str | None:
             helpers = sorted(helper_files(file))
             for source in [file, *helpers] if len(helpers) <= MOST_PARSED else [file]:
                 data += data_files(source)
-    return _joined([digest, *dict.fromkeys(map(bytes_digest, data))]) or None
+    return _joined([digest, *dict.fromkeys(map(bytes_digest, data if with_data else []))]) or None
 
 
 @contextmanager

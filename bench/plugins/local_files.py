@@ -85,7 +85,7 @@ def imported_files(files: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
             if file.name == "__init__.py" and (whole := _large_package(file)):
                 found.update(whole)
                 continue
-            nodes = _nodes(file)
+            nodes = syntax_nodes(file)
             folders += [folder for node in nodes for folder in _added_to_path(node, file) if folder not in folders]
             waiting += [other for node in nodes for other in _imported_by(node, file, folders)]
     return found
@@ -93,7 +93,7 @@ def imported_files(files: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
 
 def imports_when_called(file: Path, folders: Sequence[Path]) -> bool:
     """Say whether a function in the file imports one of the user's files."""
-    functions = [node for node in _nodes(file) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    functions = [node for node in syntax_nodes(file) if isinstance(node, ast.FunctionDef | ast.Lambda)]
     return any(any(_imported_by(node, file, folders)) for function in functions for node in ast.walk(function))
 
 
@@ -103,7 +103,7 @@ def data_files(file: Path) -> list[Path]:
     A sample of the code's behaviour would miss a change to a few rows of such a file.
     """
     found = []
-    for node in _nodes(file):
+    for node in syntax_nodes(file):
         if isinstance(node, ast.Call) and _READERS.fullmatch(ast.unparse(node.func).rpartition(".")[2]):
             texts = _texts(node)
             if not any(map(_MODE_FOR_WRITING.fullmatch, texts)):
@@ -118,7 +118,7 @@ def syntax_digest(file: Path) -> str:
     return hashlib.sha256(ast.unparse(tree).encode() if tree else source).hexdigest()
 
 
-def _nodes(file: Path) -> list[ast.AST]:
+def syntax_nodes(file: Path) -> list[ast.AST]:
     return list(ast.walk(_syntax(file.read_bytes()) or ast.Pass()))
 
 

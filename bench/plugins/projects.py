@@ -63,7 +63,7 @@ class Project:
         """Note what was imported meanwhile, and give the caller back the modules that made way."""
         _, before, displaced = self._entered.pop()
         sys.meta_path.remove(self)
-        imported = _local_modules(sys.modules.keys() - before)
+        imported = local_modules(sys.modules.keys() - before)
         self.modules |= {name: module for name, module in imported.items() if module not in self._ours}
         self._ours.update(imported.values())
         added = [entry for entry in sys.path if entry not in self._callers_entries]
@@ -90,7 +90,7 @@ class Project:
 
     def _adopt_or_list_strangers(self) -> list[str]:
         """List the imported modules that a fresh process would not get here. Adopt the others, with their state."""
-        local = _local_modules(list(sys.modules))
+        local = local_modules(list(sys.modules))
         named_alike, strangers, any_differs = set(), set(), False
         for name, module in local.items():
             top = _top_package(name)
@@ -156,7 +156,7 @@ def _top_package(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _local_modules(names: Iterable[str]) -> Modules:
+def local_modules(names: Iterable[str]) -> Modules:
     """Return those of the named modules that are a user's own."""
     modules = {name: module for name in names if type(module := sys.modules.get(name)) is ModuleType}
     places = {name: _location(vars(module).get("__spec__")) for name, module in modules.items()}

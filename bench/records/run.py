@@ -66,6 +66,11 @@ class RunConfig:
     notes: list[str] = field(default_factory=list)  # What happened that a reader should know.
     epoch: int | None = None  # In a checkpoint, the epoch of its weights.
 
+    @property
+    def history_length(self) -> int:
+        """The number of entries in the finished run's history. A user's own loop makes only one."""
+        return int(self.settings["epochs"] or 1)
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if value is not None}
 

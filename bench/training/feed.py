@@ -70,8 +70,8 @@ class Feed:
         self.classes = self.dataset.classes  # a soft label's length; a network may have more outputs
         self.warning = None if settings.range else narrow_range(examples)
         self.layout = named_layout(settings.layout or "", self.dataset, examples.shape)
-        self.augmentation = settings.augment or self.dataset.augmentation
-        self._augmentations = self._chosen_augmentations()
+        self.augmentation = None if settings.trainer else settings.augment or self.dataset.augmentation
+        self._augmentations = self._chosen_augmentations() if self.augmentation else set()
         augment.check_fits(self._augmentations, examples.shape, settings.value_range)
         extra = load_extra(settings.extra_data, examples.shape, self.dataset) if settings.extra_data else None
         if extra and (top := int(extra.labels.max())) >= self.dataset.classes:
@@ -83,21 +83,22 @@ class Feed:
         held_out = settings.held_out(len(examples))
         # BatchNorm needs two examples in every process.
         fewest = 2 * self._cluster.size
-        if min(len(examples) - held_out, settings.batch_size) < fewest:
+        batch_size = settings.batch_size or max(fewest, len(examples) - held_out)  # A --trainer gets them all at once.
+        if min(len(examples) - held_out, batch_size) < fewest:
             raise UsageError(
-                f"A batch needs at least {fewest} examples, but --batch-size is {settings.batch_size} and "
+                f"A batch needs at least {fewest} examples, but --batch-size is {batch_size} and "
                 f"--val-size leaves {max(0, len(examples) - held_out)} of the {len(examples)} training examples."
             )
         # Every seed holds out the same examples. They are drawn at random, because files are often sorted by class.
         order = torch.randperm(len(examples), generator=generator_for("cpu", "validation"))
         if settings.balanced or self.dataset.table:  # A rare class should have its share of them.
             order = order[stratified_order(examples.labels[order])]
-        self._validation = examples.select(order[:held_out]).to(device)
+        self.held_out = examples.select(order[:held_out]).to(device)
         self.train = examples.select(order[held_out:]).to(home)
         self.extra = extra.to(home) if extra else None
         labels = shuffled_share(self.train.labels, settings.label_noise)
         self.labels = (torch.cat([labels, extra.labels]) if extra else labels).to(device)
-        self.sizes = batch_sizes(len(self.train), settings.batch_size, fewest)
+        self.sizes = batch_sizes(len(self.train), batch_size, fewest)
 
     def _chosen_augmentations(self) -> set[str]:
         usual = built_in_augmentations(augmentations(self.dataset.augmentation))
@@ -112,7 +113,7 @@ class Feed:
 
     @property
     def validation(self) -> Split:
-        return LaidOutSplit(self._validation, self.layout) if self.layout else self._validation
+        return LaidOutSplit(self.held_out, self.layout) if self.layout else self.held_out
 
     def description(self) -> dict[str, Any]:
         """Return what the run's config records about the data."""

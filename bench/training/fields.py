@@ -1,10 +1,11 @@
 """Every training setting, with its default and its meaning. `settings.py` reads and completes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from bench.data.settings import DataSettings
 from bench.methods import METHODS, OUTER_OPTIMIZERS, Parameter, all_parameters
+from bench.plugins.naming import Plugin, plugin_from
 from bench.settings import choice, name_or_plugin, number, setting, switch, text, whole
 from bench.threats import DEFAULT_NORM, THREATS
 from bench.training import lists
@@ -13,6 +14,13 @@ from bench.training.lists import AUGMENTATIONS, Listed
 # The headings under which --help lists the settings.
 _METHOD, _THREAT, _DATA, _OPTIMISATION, _RUNNING = "method", "threat", "data", "optimisation", "running"
 _Settings = TypeVar("_Settings")
+
+
+def _own_loop(value: Any) -> Plugin:
+    plugin = plugin_from(value)
+    if "seed" in plugin.parameters:
+        raise ValueError("The loop gets the run's seed. Set that with --seed.")
+    return plugin
 
 
 def _with_method_parameters(settings: type[_Settings]) -> type[_Settings]:
@@ -49,6 +57,9 @@ class TrainingFields(DataSettings):
     inner: str = setting("pgd", name_or_plugin("pgd", "quick"), "the attack: pgd, quick or FILE.py:callable", _METHOD)
     outer: str = setting(
         "msgd", name_or_plugin(*OUTER_OPTIMIZERS), f"{', '.join(OUTER_OPTIMIZERS)} or FILE.py:callable", _METHOD
+    )
+    trainer: str | None = setting(
+        None, _own_loop, "train by your own loop, FILE.py:callable, in place of a method and its recipe", _METHOD
     )
     label_smoothing: float | None = setting(None, number(0, 1), "smooths the built-in methods' labels (0)", _METHOD)
 
@@ -151,3 +162,11 @@ class TrainingFields(DataSettings):
         False, switch, "let a GPU replay your own code as a graph, skipping its Python", _RUNNING, affects="nothing"
     )
     plain: bool = setting(False, switch, "turn the speed tuning off", _RUNNING, affects="nothing")
+
+
+# These settings describe the built-in loop, so a run with a --trainer has none of them.
+RECIPE_SETTINGS = frozenset(
+    {field.name for field in fields(TrainingFields) if field.metadata["group"] in (_METHOD, _OPTIMISATION)}
+    | {*all_parameters(), "eps_warmup", "augment", "mix_alpha", "extra_ratio", "arch", "normalize"}
+    | {"keep_every", "diagnostics", "tensorboard"}
+) - {"trainer", "seed"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,7 +11,7 @@ import torch
 
 from bench.attacks.modes import no_reentrant_checkpoints
 from bench.data.in_memory import saved_for_training
-from bench.errors import BenchError, RunError, out_of_memory
+from bench.errors import BenchError, RunError, UsageError, out_of_memory
 from bench.hardware.cluster import joined
 from bench.hardware.devices import (
     choose_device,
@@ -28,6 +29,7 @@ from bench.training.charts import tensorboard_log
 from bench.training.feed import loader_died
 from bench.training.folder import best_epoch
 from bench.training.loop import Loop
+from bench.training.own_loop import OwnLoop
 from bench.training.same_run import resumed_settings
 from bench.training.settings import (
     PLUGINS,
@@ -46,13 +48,20 @@ class Trained:
     best_epoch: int
     attacked: bool = True  # If not, the history has no `val_robust`
     validation_attack: str = "PGD-10"
+    chose_an_epoch: bool = True  # A user's own loop returns one model, so there is none to choose.
 
 
 def train(
     out: Path | str | None = None, *, progress: Progress | bool = False, **keywords: Unpack[TrainKeywords]
 ) -> Trained:
     """Train, or resume, the run in the folder `out`. The keywords are the flags of `bench train`."""
-    given: dict[str, Any] = dict(keywords)
+    return train_run(out, dict(keywords), progress, draws_charts=True)
+
+
+def train_run(
+    out: Path | str | None, given: dict[str, Any], progress: Progress | bool, *, draws_charts: bool
+) -> Trained:
+    """Do the work of `train`. A sweep draws no charts for a trial, since only its score is read."""
     if not isinstance(given.get("data") or "", str | Path):
         given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser(), given.get("range")))
     given = layered(given | {"out": out})
@@ -73,15 +82,20 @@ def train(
             if warning := threat.warning():
                 progress.note(warning)
         if unread := ", ".join(map(flag, unread_settings(given))):
-            progress.note(f"Warning: this run ({settings.method}, {settings.outer}) has no use for {unread}.")
+            recipe = settings.trainer or f"{settings.method}, {settings.outer}"
+            progress.note(f"Warning: this run ({recipe}) has no use for {unread}.")
         refuse_unknown_parameters(given)
-        log = tensorboard_log(run.folder) if settings.tensorboard else None
-        training = Loop(settings, run, device, cluster, progress)
+        if not settings.trainer:
+            log = tensorboard_log(run.folder) if settings.tensorboard else None
+            finish = partial(Loop(settings, run, device, cluster, progress, draws_charts).finish, log)
+        elif cluster.size == 1:
+            finish = partial(OwnLoop(settings, run, device, progress).finish)
+        else:
+            raise UsageError("A --trainer runs in one process. Start it without torchrun.")
         stack.enter_context(cluster.owning(run.folder))
-        history = training.finish(log)
-    return Trained(
-        run.folder, history, best_epoch(history) or len(history), bool(settings.eps), settings.validation_attack()
-    )
+        history = finish()
+    best = best_epoch(history) or len(history)
+    return Trained(run.folder, history, best, bool(settings.eps), settings.validation_attack(), not settings.trainer)
 
 
 @contextmanager
@@ -99,7 +113,8 @@ def _explaining_failures(settings: TrainSettings, device: torch.device) -> Itera
             raise
         # Unlike evaluation, training cannot halve the batch, because that would change what is learnt.
         where = f"{error} " if isinstance(error, BenchError) else ""
+        smaller = "smaller batches" if settings.trainer else f"a --batch-size below {settings.batch_size}"
         raise RunError(
             f"{where}{describe_device(device)} ran out of memory. Free some and run the same command again, "
-            f"or use a --batch-size below {settings.batch_size} in a new --out."
+            f"or use {smaller} in a new --out."
         ) from None

@@ -30,17 +30,20 @@ from bench.training.settings import TrainSettings
 
 
 def describe_run(
-    run: Run, settings: TrainSettings, source: ModelSource, card: Card, feed: Feed, device_name: str
+    run: Run, settings: TrainSettings, source: ModelSource, card: Card | None, feed: Feed, device_name: str
 ) -> RunConfig:
     """Return the config of the run that is asked for. Refuse a user's network that a checkpoint could not restore.
 
-    `source` is what the run starts from, and `card` describes its network, which --init may have named.
+    `source` is what the run starts from, and `card` describes its network, which --init may have named. A user's own
+    loop has no network yet, and so no card.
     """
-    code = contents(settings)
-    if plugin := plugin_in(card.arch):
+    code, behaviour = contents(settings), {}
+    if card and (plugin := plugin_in(card.arch)):
         refuse_unsaved_state(card, feed.device)
         if digest := plugin_digest(plugin):
             code["arch"] = digest
+    if card:
+        behaviour = sample_behaviour(settings, card.arch, Probe(card.shape, card.classes, feed.examples), feed.device)
     about_data = feed.description()
     stored = run.config() if run.config_path.exists() else None
     if stored and stored.data_sha256 != feed.digest and has_former_data_hash(stored, feed.sources):
@@ -58,7 +61,7 @@ def describe_run(
         invocation=invocation,
         device=device_name,
         code=code,
-        behaviour=sample_behaviour(settings, card.arch, Probe(card.shape, card.classes, feed.examples), feed.device),
+        behaviour=behaviour,
         earlier_data_seen=_data_seen_by(source),
         **about_data | with_paths(places, partial(portable, run=run.folder)),
     )
@@ -70,7 +73,7 @@ def _data_seen_by(source: ModelSource) -> list[dict[str, Any]]:
     return list(filter(None, [*earlier.earlier_data_seen, earlier.data_seen])) if earlier else []
 
 
-def claim(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> RunConfig:
+def claim(run: Run, settings: TrainSettings, arch: str | None, config: RunConfig) -> RunConfig:
     """Start the folder, or check that it holds this very run or a shorter one. Return the config that it holds."""
     if run.config_path.exists():
         stored = run.config()
@@ -89,7 +92,7 @@ def claim(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> Ru
     return config
 
 
-def _remember_consent(run: Run, settings: TrainSettings, arch: str, config: RunConfig) -> None:
+def _remember_consent(run: Run, settings: TrainSettings, arch: str | None, config: RunConfig) -> None:
     """Note the code and data that the user has named, so that the run's checkpoints may use them later."""
     named = {}
     if not dataset_name(settings.data):

@@ -31,9 +31,7 @@ from bench.training.feed import Feed, loader_died
 from bench.training.folder import best_epoch, claim, describe_run, publish
 from bench.training.network import initial_model, initial_source
 from bench.training.resume import WholeState, load_state, restore, save_state, snapshot
-from bench.training.settings import (
-    TrainSettings,
-)
+from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
 from bench.training.tally import LossDiverged, Tally
 from bench.training.validation import collapse_in, may_collapse, more_steps, validate
@@ -53,8 +51,15 @@ class Loop:
     """Trains one run, and saves after each epoch all that it needs to go on."""
 
     def __init__(
-        self, settings: TrainSettings, run: Run, device: torch.device, cluster: Cluster, progress: Progress
+        self,
+        settings: TrainSettings,
+        run: Run,
+        device: torch.device,
+        cluster: Cluster,
+        progress: Progress,
+        draws_charts: bool = True,
     ) -> None:
+        self.draws_charts = draws_charts
         self.settings, self.run, self.cluster, self.progress = settings, run, cluster, progress
         source = initial_source(settings)
         self.feed = Feed(settings, device, cluster, source.image_format)
@@ -243,7 +248,7 @@ class Loop:
 
     def _plot_simplified(self, epoch: int, update: int) -> None:
         curriculum, x = self.stepper.curriculum, self.feed.sample()
-        if not (self.cluster.leads and curriculum.simplifies(update) and x.ndim == 4):
+        if not (self.draws_charts and self.cluster.leads and curriculum.simplifies(update) and x.ndim == 4):
             return
         simplified_epochs = self.settings.value_of(FT_RATIO) * self.settings.epochs
         epochs_between_sheets = max(1, round(simplified_epochs / _MOST_SIMPLIFIED_SHEETS))
@@ -254,6 +259,8 @@ class Loop:
             plot_simplified(self.run.folder, epoch, x, y, simple)
 
     def _plot(self, history: History) -> None:
+        if not self.draws_charts:
+            return
         words = [*self.settings.words(), *(threat.norm for threat in self.stepper.threats)]
         title = f"{self.run.folder.resolve().name}: {', '.join(words)}"
         attack = self.settings.validation_attack() if self.settings.eps else None

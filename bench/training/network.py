@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 
 from bench.data.split import Dataset
+from bench.errors import UsageError
 from bench.hardware.cluster import Cluster
 from bench.hardware.devices import derived_seed
 from bench.models.model_source import ModelSource
 from bench.models.normalization import Normalized
 from bench.models.sources import open_model
 from bench.opening.model import fresh_source, open_on_data
+from bench.plugins.stored_network import is_stored_arch
 from bench.progress import Progress
 from bench.records.run import Card, InputStatistics, weights_file
 from bench.records.weight_folders import is_model_folder
@@ -22,7 +24,7 @@ from bench.training.settings import TrainSettings
 
 def initial_source(settings: TrainSettings) -> ModelSource:
     if settings.init is None:
-        return fresh_source(settings.arch)
+        return fresh_source(settings.arch or "")  # A user's own loop builds its network itself.
     path = Path(settings.init).expanduser()
     start = path if is_model_folder(path) else weights_file(path)
     if start.exists():
@@ -55,6 +57,11 @@ def initial_model(
         return feed.dataset
 
     source = source or initial_source(settings)
+    if source.card and is_stored_arch(source.card.arch) and not settings.arch:
+        raise UsageError(
+            f"The network in {settings.init} came from a --trainer. To train it further, name its class with "
+            "--arch FILE.py:callable."
+        )
     torch.manual_seed(derived_seed(settings.seed, "weights"))
     opened = open_on_data(
         source,

@@ -20,6 +20,11 @@ _WIDEST_LINEAR_RANGE = 11
 _REACH, _REACH_OF_WHOLE_NUMBERS = 10, 4
 # Keywords that describe the problem. Another value would be a mistake, not another recipe.
 _NEVER_TUNED = ("seed", "dim", "axis", "classes", "num_classes", "n_classes")
+# In a user's own loop these say how long to train. A tuner would only find that longer is better.
+_LENGTHS = ("epochs", "num_epochs", "n_epochs", "max_epochs")
+# A loop's rate and decay get ranges as wide as the built-in loop's, which grow if the best value is at an end.
+_REACH_OF_RATES = {"lr": 8, "learning_rate": 8, "weight_decay": 30, "wd": 30}
+_USUAL_DECAY = 5e-4
 # A default this small only keeps a division or a logarithm finite.
 _LARGEST_GUARD = 1e-7
 
@@ -33,13 +38,14 @@ class Tunable:
     high: float
     log: bool  # whether to search it on a logarithmic scale
     whole: bool  # whether it takes only whole numbers
+    grows: bool = False  # whether a search may go beyond its ends
 
 
 def tunable(settings: TrainSettings) -> dict[str, Tunable]:
     """Return the parameters of this run's method, outer optimiser and plug-ins, by the names that a user types.
 
     The values in `settings` do not matter: the caller knows which of them a user has fixed. The learning rate and the
-    weight decay are left out, since they belong to every recipe.
+    weight decay of the built-in loop are left out, since they belong to every recipe.
     """
     found = {}
     for name, parameter in parameters_of(vars(settings)).items():
@@ -60,6 +66,13 @@ def _tunable_keywords(plugin: Plugin, setting: str) -> Iterator[tuple[str, Tunab
             continue
         if keyword.annotation in (float, "float"):
             default = float(default)
+        if setting == "trainer" and name not in stated:
+            if name in _LENGTHS:
+                continue
+            if name in _REACH_OF_RATES:
+                middle, reach = default or _USUAL_DECAY, _REACH_OF_RATES[name]
+                yield name, Tunable(default, middle / reach, middle * reach, log=True, whole=False, grows=True)
+                continue
         ends = stated[name] if name in stated else _usual_range(name, default)
         if ends:
             yield name, _over_range(default, *ends)

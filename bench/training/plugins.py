@@ -25,6 +25,7 @@ class Plugins:
     augment: list[Bound]
     optimizer: Bound | None
     schedule: Bound | None
+    trainer: Bound | None
 
     @property
     def in_the_update(self) -> list[Bound]:
@@ -45,6 +46,9 @@ def load_plugins(settings: TrainSettings) -> Plugins:
             for bound in loaded:
                 rates = {key: getattr(settings, key) for key in ("lr", "weight_decay") if bound.takes(key)}
                 bound.plugin = bound.plugin.given(rates | bound.plugin.parameters)
+        if name == "trainer":
+            for bound in filter(lambda bound: bound.takes("seed"), loaded):
+                bound.plugin = bound.plugin.given({"seed": settings.seed})
         return [bound.checked() for bound in loaded]
 
     def load(name: str) -> Bound | None:
@@ -57,6 +61,7 @@ def load_plugins(settings: TrainSettings) -> Plugins:
         augment=load_all("augment"),
         optimizer=load("optimizer"),
         schedule=load("schedule"),
+        trainer=load("trainer"),
     )
 
 

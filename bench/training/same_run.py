@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from bench.behaviour import reading
 from bench.errors import UsageError
 from bench.plugins.consent import CONSENT_SETTINGS
 from bench.plugins.hashing import contents, plugins_in
@@ -14,6 +15,7 @@ from bench.records.paths import portable, with_paths
 from bench.records.run import Run, RunConfig
 from bench.records.upgrade import former_defaults, todays_hashes, why_not_recognised
 from bench.settings import flag, parse_settings, spelled
+from bench.training.fields import RECIPE_SETTINGS
 from bench.training.presets import preset_settings
 from bench.training.settings import TrainSettings, layered, train_settings
 
@@ -24,6 +26,8 @@ def stored_settings(config: RunConfig) -> TrainSettings:
     Anyone may have written them. So they give no consent, and the first parse refuses a `config` file to be read.
     """
     settings = {name: value for name, value in config.settings.items() if name not in CONSENT_SETTINGS}
+    if settings.get("trainer"):  # To hand it one of these, its file would have to be imported.
+        settings = {name: value for name, value in settings.items() if name not in RECIPE_SETTINGS}
     parse_settings(TrainSettings, settings)
     return replace(train_settings(settings), trust_code=False)
 
@@ -51,7 +55,7 @@ def refuse_other_run(run: Run, stored: RunConfig, settings: TrainSettings, asked
     fewer epochs is accepted if it can be lengthened. A sweep, which has not read the data, passes none.
     """
     before = stored_settings(stored)
-    lengthens = asked is not None and before.epochs < settings.epochs
+    lengthens = asked is not None and not before.trainer and before.epochs < settings.history_length
     there, here = defining(replace(before, epochs=settings.epochs) if lengthens else before), storable(settings, run)
     code_here = asked.code if asked else contents(settings)
     # A network that --init brought has a hash but no setting. The initial weights stand for it.
@@ -88,6 +92,8 @@ def refuse_other_run(run: Run, stored: RunConfig, settings: TrainSettings, asked
 def _behaving_otherwise(stored: RunConfig, settings: TrainSettings, asked: RunConfig | None) -> list[str]:
     if not stored.behaviour:
         return []
+    if settings.trainer:
+        return changed_behaviour(stored.behaviour, reading.sample_again(*settings.plugins("trainer"), stored.behaviour))
     if asked:
         return changed_behaviour(stored.behaviour, asked.behaviour)
     from bench.training.samples import sample_again
@@ -102,6 +108,8 @@ def _edit_in_words(name: str, value: Any) -> str:
 
 
 def _behaviour_in_words(sample_name: str, settings: Mapping[str, Any]) -> str:
+    if trainer := settings.get("trainer"):
+        return f"{reading.what_was_read(sample_name)}, which {_shown(trainer)} reads, has changed since"
     return f"what {_shown(settings.get(setting_of(sample_name)) or 'the network')} returns has changed since"
 
 
@@ -118,7 +126,7 @@ def _why_not_longer(run: Run, settings: TrainSettings, stored: RunConfig) -> str
 
 def _way_to_go_on(run: Run, settings: TrainSettings) -> str:
     done = len(run.history())
-    if not 0 < done < settings.epochs:
+    if not 0 < done < settings.history_length:
         return "Choose another --out."
     further = replace(settings, epochs=settings.epochs - done, init=str(run.checkpoint("last")))
     out = run.folder.resolve().with_name(f"{run.folder.resolve().name}-more")

@@ -19,7 +19,7 @@ from bench.methods import (
     parameters_of,
 )
 from bench.models.names import TABLE_NETWORK
-from bench.plugins.calling import ATTACK, LOSS, OUTER, Bound
+from bench.plugins.calling import ATTACK, LOSS, OUTER, TRAINER, Bound
 from bench.plugins.consent import refuse_consent_in
 from bench.plugins.naming import Plugin, is_own, plugin_from
 from bench.records.identity import defining
@@ -31,7 +31,7 @@ from bench.settings import (
 )
 from bench.threats import THREATS, Threat, make_threat
 from bench.training import lists
-from bench.training.fields import TrainingFields
+from bench.training.fields import RECIPE_SETTINGS, TrainingFields
 from bench.training.lists import Listed
 from bench.training.presets import preset_settings
 
@@ -43,6 +43,7 @@ PLUGINS = {
     "augment": ("x", "y"),
     "optimizer": ("model",),
     "schedule": ("progress",),
+    "trainer": TRAINER,
 }
 _USUAL_RATES = {"sgd": 0.1, "muon": 0.03, "adam": 1e-3}
 # Stored settings have all of these, and take nothing from a default preset.
@@ -61,6 +62,11 @@ _NEUTRAL_VALUES = {
 @dataclass(frozen=True)
 class TrainSettings(TrainingFields):
     """The settings of one run, and what follows from them."""
+
+    @property
+    def history_length(self) -> int:
+        """The number of entries in the finished run's history. A user's own loop makes only one."""
+        return self.epochs or 1
 
     def value_of(self, parameter: Parameter) -> Any:
         """Return the value of a method's parameter, or None if this run does not read it."""
@@ -124,6 +130,8 @@ class TrainSettings(TrainingFields):
 
     def words(self) -> list[str]:
         """Return the method, the attack unless it is PGD, and the outer optimiser, as a folder's name may hold them."""
+        if self.trainer:
+            return [_as_part_of_a_name(self.trainer)]
         parts = [self.method, self.outer] if self.inner == "pgd" else [self.method, self.inner, self.outer]
         return [_as_part_of_a_name(part) for part in parts]
 
@@ -133,7 +141,8 @@ class TrainSettings(TrainingFields):
 
     def flags(self) -> dict[str, Any]:
         """Return the flags that repeat this run: the main ones, and any others that differ from their defaults."""
-        flags = {name: getattr(self, name) for name in ("method", "outer", "norm", "data", "arch", "epochs", "seed")}
+        main = ("trainer",) if self.trainer else ("method", "outer")
+        flags = {name: getattr(self, name) for name in (*main, "norm", "data", "arch", "epochs", "seed")}
         usual = asdict(_completed(TrainSettings(**flags, optimizer=self.optimizer)))
         usual["step"] = make_threat(self.norm, self.eps).step
         usual["optimizer"] = TrainSettings.optimizer
@@ -173,6 +182,7 @@ def _parsed(given: Mapping[str, Any]) -> tuple[TrainSettings, list[str]]:
     values = layered(given)
     fine_tunes = _is_pretrained(values.get("init")) and not values.keys() >= _WHOLE_RECIPE
     preset = values.pop("preset", "fine-tune" if fine_tunes else "none")
+    typed = [*values]
     values |= preset_settings(str(preset), values)
     for_plugins = {key: values.pop(key) for key in list(values) if "." in key and key.partition(".")[0] in PLUGINS}
     settings = parse_settings(TrainSettings, _with_one_norm(values))
@@ -187,7 +197,18 @@ def _parsed(given: Mapping[str, Any]) -> tuple[TrainSettings, list[str]]:
         before = getattr(settings, name)
         after: Any = tuple(changed.get(item, item) for item in before) if isinstance(before, tuple) else changed[before]
         settings = replace(settings, **{name: after})
-    return settings, untaken
+    return _with_recipe_for_trainer(settings, typed), untaken
+
+
+def _with_recipe_for_trainer(settings: TrainSettings, typed: list[str]) -> TrainSettings:
+    """Hand a user's loop each typed setting, such as --epochs, that it has a keyword for. A preset's are not for it."""
+    recipe = {name: getattr(settings, name) for name in typed if name in RECIPE_SETTINGS}
+    if not (settings.trainer and recipe):
+        return settings
+    trainer = plugin_from(settings.trainer)
+    wanted = Bound(trainer, TRAINER).keywords.keys() - trainer.parameters.keys()
+    values = {name: value for name, value in recipe.items() if name in wanted and isinstance(value, int | float | str)}
+    return replace(settings, trainer=trainer.given(values))
 
 
 def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
@@ -250,6 +271,9 @@ def unread_settings(given: Mapping[str, Any]) -> list[str]:
         for name, value in vars(parsed).items()
         if value and value != _NEUTRAL_VALUES.get(name) and getattr(completed, name) is None
     ]
+    if parsed.trainer:
+        typed = layered(given).keys() & {*RECIPE_SETTINGS, "init"}
+        return sorted(typed - plugin_from(parsed.trainer).parameters.keys()) + untaken
     if parsed.inner != completed.inner:
         unread.append("inner")
     if is_own(parsed.optimizer) and parsed.momentum != TrainSettings.momentum:
@@ -286,12 +310,16 @@ def _completed(given: TrainSettings) -> TrainSettings:
     if not (radius and method_named(given.method).attack):
         dropped.add("eps_warmup")
         changes["inner"] = TrainSettings.inner
+    if given.trainer:
+        dropped |= RECIPE_SETTINGS
     changes |= dict.fromkeys(dropped)
     settings = replace(given, **changes)
 
     threats = settings.threats()
     for threat in threats:
         threat.check()
+    if settings.trainer and len(threats) > 1:
+        raise UsageError("A --trainer gets one threat. Give one --norm.")
     if len({threat.norm for threat in threats}) < len(threats):
         raise UsageError(f"--other-threats {settings.other_threats} repeats a norm.")
     return settings

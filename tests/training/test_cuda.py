@@ -6,7 +6,7 @@ from bench.hardware import tuning
 from bench.methods import METHODS
 from bench.records.run import Run
 from bench.training.example_norms import NormMeter
-from bench.training.loop import train
+from bench.training.flow import train
 from tests.training import oracles
 from tests.training.helpers import QUICK, batch, interrupt, network, stepper_for, take_step, weights
 from tests.training.oracles import flat

@@ -103,14 +103,17 @@ def test_the_file_may_name_the_folder(tmp_path, monkeypatch, no_plots):
         {"init": "timm:resnet18", "preset": "none"},
     ],
 )
-def test_the_recorded_command_and_settings_give_the_same_run(monkeypatch, given):
+def test_the_recorded_command_and_settings_give_the_same_run(monkeypatch, tmp_path, given):
+    monkeypatch.chdir(tmp_path)
+    for name in ("my data.npz", "a.pt", "b.npz"):
+        (tmp_path / name).touch()
     settings, parsed = train_settings(given), []
 
     def record(out, progress, **flags):
         parsed.append(train_settings(flags))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("bench.training.loop.train", record)
+    monkeypatch.setattr("bench.training.flow.train", record)
     main(shlex.split(settings.command())[1:])
     assert parsed == [settings] == [train_settings(defining(settings))]
 
