@@ -26,10 +26,8 @@ def contents(settings: Any) -> dict[str, str]:
     """Return, for each setting that names a user's code or initial weights, the hash of what it names."""
     found = {}
     for name, value in defining(settings).items():
-        # A training loop often reloads a file that it has saved. `behaviour/reading.py` tells that from its inputs.
-        digest_of = partial(plugin_digest, with_data=name != "trainer")
-        if digests := list(filter(None, map(digest_of, plugins_in(value)))):
-            found[name] = _joined(digests)
+        if digest := plugins_digest(plugins_in(value), name):
+            found[name] = digest
         elif name == "init" and value and (weights := _initial_weights(value)):
             found[name] = _joined(list(map(bytes_digest, weights)))
     return found
@@ -44,6 +42,13 @@ def _initial_weights(init: str) -> list[Path]:
 def plugins_in(value: Any) -> list[Plugin]:
     """Return the plug-ins in a setting's value, which may be a tuple of several."""
     return list(filter(None, map(plugin_in, value if isinstance(value, tuple) else [value])))
+
+
+def plugins_digest(plugins: Iterable[Plugin], setting: str) -> str | None:
+    """Hash the plug-ins of one setting together."""
+    # A training loop often reloads a file that it has saved. `behaviour/reading.py` tells that from its inputs.
+    digests = [digest for plugin in plugins if (digest := plugin_digest(plugin, with_data=setting != "trainer"))]
+    return _joined(digests) if digests else None
 
 
 def plugin_digest(plugin: Plugin, *, with_data: bool = True) -> str | None:
