@@ -24,7 +24,7 @@ class Labelling:
 
     labels: dict[str, int]
     classes: int
-    order: str  # "numeric", "imagenet", "sorted", "listed" by the data itself, or "matched" to a model's names
+    order: str  # It is "numeric", "imagenet", "sorted", "listed" by the data, or "matched" to a model's names.
     notices: tuple[str, ...] = ()
 
     def labels_of(self, names: Sequence[str], source: Path) -> Tensor:
@@ -53,9 +53,9 @@ class Labelling:
 class LabelRules:
     """What the user and the model say of the labels. The user's `order` and `first` win over `known`."""
 
-    order: str | None = None  # from --class-order
-    first: int | None = None  # from --first-label
-    known: Mapping[str, int] | None = None  # the labels that the names had in the model's training
+    order: str | None = None  # This is --class-order.
+    first: int | None = None  # This is --first-label.
+    known: Mapping[str, int] | None = None  # These are the labels that the names had in the model's training.
 
     def for_folders(self, names: Collection[str], folder: Path) -> Labelling:
         labelling = self.labelling(names, folder)
@@ -74,7 +74,7 @@ class LabelRules:
         )
         return replace(labelling, notices=(notice,))
 
-    def for_column(self, names_by_part: Mapping[str, Collection[str]], table: Path) -> Labelling:
+    def for_column(self, names_by_part: Mapping[str, Collection[str]], table: Path | str) -> Labelling:
         """Label the names in a table's column, given for its "train" and "test" rows."""
         train, test = (set(names_by_part.get(part, ())) for part in ("train", "test"))
         names = train | test

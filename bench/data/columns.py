@@ -1,16 +1,19 @@
 """What the columns of a table or a Parquet file hold: the labels, or the split."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bench.data.split_names import SPLIT_WORDS, SplitRequest, mentions_split, usual_spelling, words_in
 from bench.errors import UsageError
 from bench.wording import did_you_mean, listing
 
-WHOLE_NUMBER = re.compile(r"\+?(\d+)(?:[.,]00?)?")  # 1.000 is none, because it could be a thousand.
-_NO_LABEL = re.compile(r"|[-+]?\d+(?:[.,' ]\d+)*(?:e[-+]?\d+)?|#.*[!?]|#?n/a|nan|null|[-–—?]", re.IGNORECASE)
+# 1.0 is a whole number, and so is NumPy's 1.000000e+00. But 1.000 is none, because it could be a thousand.
+WHOLE_NUMBER = re.compile(r"\+?(\d+)(?:[.,]00?|\.0{4,}(?:e\+00)?)?")
+_NEGATIVE_NUMBER = re.compile(f"[-−]{WHOLE_NUMBER.pattern}")
+_NO_LABEL = re.compile(r"|NA|(?i:[-+]?\d+([.,' ]\d+)*(e[-+]?\d+)?|#.*[!?]|#?n/a|<na>|nan|null|[-–—?])")
 _LABEL_TITLE = re.compile(
     r"(true|actual|gt|groundtruth)?(labels?|class|classlabel|y)(id|idx|index|name|true)?|gt|(ground)?truth"
 )
@@ -69,20 +72,29 @@ def is_split_column(title: str, cells: Sequence[str]) -> bool:
     return 2 * sum(count for cell, count in Counter(cells).items() if mentions_split(cell)) > len(cells)
 
 
-def refuse_several_split_columns(titles: Sequence[str], table: str) -> None:
-    if len(titles) > 1:
-        raise UsageError(f"Several columns of {table} could give the split: {listing(titles)}. Keep only one of them.")
+def splits_of_rows(columns: Mapping[str, Sequence[str]], places: Sequence[str], request: SplitRequest) -> list[str]:
+    """Name each row's split, given the `columns` that could state it. Without such a column, every name is empty."""
+    if len(columns) > 1:
+        table = places[0].rpartition(", ")[0]
+        raise UsageError(f"Several columns of {table} could give the split: {listing(list(columns))}. Keep only one.")
+    if not columns:
+        return [""] * len(places)
+    ((title, cells),) = columns.items()
+    for place, cell in zip(places, cells, strict=True):
+        if not request.test_name and cell.casefold() not in SPLIT_WORDS:
+            found = f"is '{cell}'" if cell else "is empty"
+            raise UsageError(
+                f"{place}: the split, in the column {title}, {found}. Write train, test or val there, "
+                "or name the value that marks the test data with --test-split NAME."
+            )
+    return list(map(usual_spelling, cells))
 
 
-def split_named(cell: str, title: str, place: str, request: SplitRequest) -> str:
-    """Read a cell of the split column. It must be one of the usual words, unless the user has named the test split."""
-    if not request.test_name and cell.casefold() not in SPLIT_WORDS:
-        found = f"is '{cell}'" if cell else "is empty"
-        raise UsageError(
-            f"{place}: the split, in the column {title}, {found}. Write train, test or val there, "
-            "or name the value that marks the test data with --test-split NAME."
-        )
-    return usual_spelling(cell)
+def rows_by_name(names: Iterable[str]) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    return rows
 
 
 def may_hold_labels(title: str, cells: Sequence[str]) -> bool:
@@ -92,23 +104,34 @@ def may_hold_labels(title: str, cells: Sequence[str]) -> bool:
     return not _has_split_title(title) and len(set(cells)) > 1 and sum(map(mentions_split, set(cells))) == 1
 
 
-def class_names(cells: Mapping[str, str]) -> list[str]:
-    """Give each class one spelling, so that 3.0 is 3 and Cat is cat. Each cell is keyed by its place, for messages."""
-    counts = Counter(cells.values())
+def class_names(cells: Sequence[str], places: Sequence[str], *, signed: bool = False) -> list[str]:
+    """Give each class one spelling, so that 3.0 is 3 and Cat is cat. `places` say in a message where a cell stands.
+
+    With `signed`, classes may be called −1 and 1, or − and +.
+    """
+    counts = Counter(cells)
     numbers = {cell: str(int(match[1])) for cell in counts if (match := WHOLE_NUMBER.fullmatch(cell))}
-    mostly_numbers = 2 * sum(counts[cell] for cell in numbers) > len(cells)
-    others = counts.keys() - numbers.keys()
+    if signed:
+        numbers |= {cell: f"-{match[1]}" for cell in counts if (match := _NEGATIVE_NUMBER.fullmatch(cell))}
+    others = counts.keys() - numbers.keys() - ({"-"} if signed and "+" in counts else set())
     wrong = {cell for cell in others if _NO_LABEL.fullmatch(cell)}
-    if mostly_numbers:  # Single letters may stand beside digits, as classes of characters.
-        wrong |= {cell for cell in others if len(cell) > 1}
-    for place, cell in cells.items():
+    if 2 * sum(counts[cell] for cell in numbers) > len(cells):
+        wrong |= {cell for cell in others if len(cell) > 1}  # Single letters may be classes of characters.
+    for place, cell in zip(places, cells, strict=True):
         if cell in wrong:
             found = f"'{cell}' is no label" if cell else "the label is missing"
             raise UsageError(f"{place}: {found}. Labels are all whole numbers, or all names.")
+    commonest = commonest_spellings(counts)
+    spellings = {cell: numbers.get(cell) or commonest[plain_spelling(cell)] for cell in counts}
+    return [spellings[cell] for cell in cells]
+
+
+def commonest_spellings(counts: Counter[str]) -> dict[str, str]:
+    """Choose one spelling among cells that have the same `plain_spelling`, which is its key."""
     commonest: dict[str, str] = {}
     for cell in sorted(counts, key=lambda cell: (-counts[cell], cell)):
-        commonest.setdefault(_without_case(cell), cell)
-    return [numbers.get(cell) or commonest[_without_case(cell)] for cell in cells.values()]
+        commonest.setdefault(plain_spelling(cell), cell)
+    return commonest
 
 
 def _has_split_title(title: str) -> bool:
@@ -117,6 +140,6 @@ def _has_split_title(title: str) -> bool:
     return bool(words & _SPLIT_TITLES) and not words & _CLASS_WORDS
 
 
-def _without_case(name: str) -> str:
-    """A single letter keeps its case, because "A" and "a" are two classes of characters."""
-    return name.casefold() if len(name) > 1 else name
+def plain_spelling(name: str) -> str:
+    """Drop letter case and a final period. A single letter keeps its case: "A" and "a" are classes of characters."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") if len(name) > 1 else name

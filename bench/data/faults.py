@@ -98,7 +98,7 @@ def quick_to_read(split: Split) -> bool:
 class _Hashes(NamedTuple):
     """The hashes under which training may have met one test example."""
 
-    as_read: bytes  # after any resizing, with the channels that the model gets
+    as_read: bytes  # This is taken after any resizing, with the channels that the model gets.
     original: bytes
     file: bytes | None = None
 

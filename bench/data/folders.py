@@ -18,7 +18,7 @@ from bench.data.tables import ImageIndex, read_tables
 from bench.errors import UsageError
 from bench.wording import listing
 
-ClassFiles = dict[str, list[str]]  # image files by class name, relative to the data's folder
+ClassFiles = dict[str, list[str]]  # It lists each class's images, by their paths from the data's folder.
 
 
 def read_folder(root: Path, options: ImageOptions) -> Dataset:

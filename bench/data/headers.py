@@ -17,7 +17,7 @@ from bench.wording import closest
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Keys = dict[str, str]  # an archive's names for "x" and "y"
+Keys = dict[str, str]  # It maps "x" and "y" to the names that an archive has for them.
 
 SHAPES = {
     "digits": (1, 8, 8),

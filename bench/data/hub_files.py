@@ -13,8 +13,8 @@ from bench.data.split_names import mentions_split
 from bench.errors import UsageError
 from bench.wording import cause
 
-_NUMBERED_OF = re.compile(r"(?P<name>.*?)[-_.]?(?P<number>\d+)-of-(?P<count>\d+).*")  # train-00001-of-00003
-_NUMBERED = re.compile(r"(?P<name>.*?)[-_.]?(?P<number>\d+)")  # train_1
+_NUMBERED_OF = re.compile(r"(?P<name>.*?)[-_.]?(?P<number>\d+)-of-(?P<count>\d+).*")  # As in train-001-of-003.
+_NUMBERED = re.compile(r"(?P<name>.*?)[-_.]?(?P<number>\d+)")  # As in train_1.
 _FOOTER_BYTES = 65536
 
 

@@ -18,8 +18,8 @@ class ImageOptions:
     rules: LabelRules = field(default_factory=LabelRules)
     request: SplitRequest = field(default_factory=SplitRequest)
     image_format: ImageFormat | None = None  # Without one, the images must share a size.
-    channels: int | None = None  # of the model's training data
-    columns: tuple[str, str] | None = None  # of the images and of the labels
+    channels: int | None = None  # The model's training data had this many.
+    columns: tuple[str, str] | None = None  # The user has named these as the images and the labels.
     target_column: str | None = None
 
 

@@ -34,7 +34,7 @@ class ImageFiles(Protocol):
     """Encoded images by row: the files of a folder, or a column of a Parquet file."""
 
     root: Path
-    names: Sequence[str]  # relative to the root
+    names: Sequence[str]  # They are relative to the root.
 
     def open(self, row: int) -> IO[bytes]: ...
 

@@ -36,7 +36,7 @@ def read_labelled_folder(root: Path, path: Path, options: ImageOptions) -> Datas
     _refuse_shared_images(parts, images)
 
     cells = {row.place: row.label for rows in parts.values() for row in rows}
-    name_at = dict(zip(cells, class_names(cells), strict=True))
+    name_at = dict(zip(cells, class_names(list(cells.values()), list(cells)), strict=True))
     parts = {part: _each_image_once(rows, name_at, images) for part, rows in parts.items()}
     names = {part: [name_at[row.place] for row in rows] for part, rows in parts.items()}
     labelling = options.rules.for_column(names, path)
@@ -45,7 +45,8 @@ def read_labelled_folder(root: Path, path: Path, options: ImageOptions) -> Datas
     for part, rows in parts.items():
         split = ImageSplit(files, torch.tensor([row.image for row in rows]), labelling.labels_of(names[part], path))
         if options.target_column:
-            split.targets = labelling.targets_of(class_names({row.place: row.target or "" for row in rows}), path)
+            targets = class_names([row.target for row in rows], [row.place for row in rows])
+            split.targets = labelling.targets_of(targets, path)
         splits[part] = split
     return image_dataset(root, splits, labelling, options, notices)
 
@@ -56,8 +57,7 @@ def _rows_by_split(tables: Sequence[LabelTable], images: Sequence[str], options:
     for table in tables:
         for row in table.rows(options.request, options.target_column):
             sheet = usual_spelling(table.sheet_title)
-            names = [sheet] if row.split in (None, sheet) else [sheet, row.split]
-            splits["/".join(filter(None, names))].append(row)
+            splits["/".join(filter(None, dict.fromkeys([sheet, row.split])))].append(row)
     if list(splits) != [""]:
         return splits
     folders = defaultdict(list)

@@ -14,7 +14,7 @@ from bench.wording import dimensions
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
-    channels_last: bool = False  # whether the values go pixel by pixel
+    channels_last: bool = False  # If so, the values go pixel by pixel.
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x.permute(0, 2, 3, 1) if self.channels_last else x).reshape(-1, *self.shape).contiguous()

@@ -29,6 +29,9 @@ from bench.errors import UsageError
 from bench.models.image_format import ImageFormat
 from bench.wording import listing
 
+_NAMED, _TABLE = "a published data set", "a table with one example a row"
+_IMAGES, _ARRAYS = "a folder of images", "a file of arrays"
+
 
 def load_dataset(
     source: str,
@@ -69,19 +72,14 @@ def load_dataset(
         target_column,
     )
     columns = TableOptions(label_column, fixed, ignore, TableEncoding.from_dict(trained_table))
+    _refuse_unsuitable_flags(source, table, options, columns, value_range)
     if name := dataset_name(source):
-        _refuse_table(source, table, options)
-        _refuse_columns(source, columns)
-        _refuse_range(source, value_range)
         return _read_named(name, data_dir, options)
     with _reading(source) as path:
         if is_table(source):
-            _refuse_table(source, table, options)
-            _refuse_range(source, value_range)
             dataset = read_table(path, columns, options.rules, options.request)
             what_was_needed = f"rows of a split '{options.request.needed}'"
         else:
-            _refuse_columns(source, columns)
             dataset, what_was_needed = _read_path(path, table, options, value_range)
     if need_train and dataset.train is None:
         raise UsageError(f"{path} has only test data. Training needs {what_was_needed}.")
@@ -100,7 +98,8 @@ def load_extra(source: str, shape: tuple[int, ...], main: Dataset | None = None)
     request, value_range = SplitRequest("train"), main.value_range if main else None
     with _reading(source) as path:
         if path.is_dir() or is_hub_data(path):
-            _refuse_range(source, value_range)
+            if value_range:
+                raise UsageError(f"With --range, --extra-data takes an .npz file, and {path} holds images.")
             rules = LabelRules(known=main.class_names if main else None)
             options = ImageOptions(rules, request, ImageFormat(shape))  # type: ignore[arg-type]
             dataset = read_parquet(path, options) if is_hub_data(path) else read_folder(path, options)
@@ -137,15 +136,12 @@ def _read_named(name: str, data_dir: Path | None, options: ImageOptions) -> Data
 def _read_path(path: Path, table: LabelSource | None, options: ImageOptions, value_range: Range) -> tuple[Dataset, str]:
     """Return the data set, and in words what the split that is needed looks like in its format."""
     request, part = options.request, options.request.needed
-    if is_hub_data(path) or (path.is_dir() and (table or not amat_files(path))):
-        _refuse_range(str(path), value_range)
     if is_hub_data(path):
         if table and not table.path.samefile(path):
             raise UsageError(f"{path} holds its labels. Choose them with --labels {path}:IMAGE_COLUMN,LABEL_COLUMN.")
         return read_parquet(path, options), f"a labelled {part} split"
     if path.is_dir() and table:
         return read_labelled_folder(path, table.path, options), f"rows of {table.file} for {part} images"
-    _refuse_table(str(path), table, options)
     if path.is_dir() and not amat_files(path):
         return read_folder(path, options), "a folder train/" if part == "train" else "a folder test/ or val/"
     if path.is_dir() or path.suffix.lower() == ".amat":
@@ -158,32 +154,36 @@ def _read_path(path: Path, table: LabelSource | None, options: ImageOptions, val
     )
 
 
-def _refuse_table(source: str, table: LabelSource | None, options: ImageOptions) -> None:
-    if table:
-        raise UsageError(f"--labels is for a folder of images, and {source} has labels of its own.")
-    if options.target_column:
+def _refuse_unsuitable_flags(
+    source: str, labels: LabelSource | None, options: ImageOptions, columns: TableOptions, value_range: Range
+) -> None:
+    """Each kind of data reads only some of the flags. Passing over another would hide a user's mistake."""
+    kind = _kind(source)
+    if columns.trained and kind != _TABLE:
+        titles = listing(columns.trained.columns)
+        raise UsageError(f"The model was trained on a table, and {source} is none. Give one with the columns {titles}.")
+    for flag, value, suits in [
+        ("--labels", labels, _IMAGES),
+        ("--range", value_range, _ARRAYS),
+        ("--label-column", columns.label_column, _TABLE),
+        ("--fixed", columns.fixed, _TABLE),
+        ("--ignore", columns.ignore, _TABLE),
+    ]:
+        if value and kind != suits:
+            raise UsageError(f"{flag} is for {suits}, and {source} is {kind}.")
+    if options.target_column and not (labels or is_hub_data(Path(source).expanduser())):
         raise UsageError(
             f"'{options.target_column}' is no class of {source}, and there is no --labels with such a column."
         )
 
 
-def _refuse_columns(source: str, columns: TableOptions) -> None:
-    if columns.trained:
-        titles = listing(columns.trained.columns)
-        raise UsageError(f"The model was trained on a table, and {source} is none. Give one with the columns {titles}.")
-    for flag, value in [
-        ("--label-column", columns.label_column),
-        ("--fixed", columns.fixed),
-        ("--ignore", columns.ignore),
-    ]:
-        if value:
-            raise UsageError(f"{flag} is for a table with one example a row, and {source} is none.")
-
-
-def _refuse_range(source: str, value_range: Range) -> None:
-    if value_range:
-        kind = "a table, whose columns have their own ranges" if is_table(source) else "read as pixels in [0, 1]"
-        raise UsageError(f"--range is for arrays, and {source} is {kind}.")
+def _kind(source: str) -> str:
+    if dataset_name(source):
+        return _NAMED
+    with _reading(source) as path:
+        if is_table(source):
+            return _TABLE
+        return _IMAGES if is_hub_data(path) or (path.is_dir() and not amat_files(path)) else _ARRAYS
 
 
 def _in_the_models_order(dataset: Dataset, rules: LabelRules) -> Dataset:

@@ -1,7 +1,6 @@
 """Parquet files and saved Hugging Face data sets of images, through the `datasets` library."""
 
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,8 @@ from bench.data.columns import (
     is_label_title,
     is_split_column,
     label_column,
-    refuse_several_split_columns,
-    split_named,
+    rows_by_name,
+    splits_of_rows,
 )
 from bench.data.hub_files import hub_splits, image_columns
 from bench.data.image_sets import ImageOptions, image_dataset
@@ -64,8 +63,8 @@ class _Rows:
         return [values[row] for row in self.numbers]
 
     def class_names(self, column: str, path: Path) -> list[str]:
-        texts = ("" if value is None else str(value) for value in self.values(column))
-        found = class_names({f"{path}, row {row}": text for row, text in zip(self.numbers, texts, strict=True)})
+        texts = ["" if value is None else str(value) for value in self.values(column)]
+        found = class_names(texts, [f"{path}, row {row}" for row in self.numbers])
         if not (listed := _listed_classes(self.table, column)):
             return found
         if (top := max(map(int, found))) >= len(listed):
@@ -135,15 +134,9 @@ def _divided_by_column(table: Any, label: str, path: Path, options: ImageOptions
         if title not in (label, options.target_column) and getattr(feature, "dtype", None) in _SPLIT_TYPES:
             names = dict(enumerate(_listed_classes(table, title)))
             columns[title] = ["" if value is None else str(names.get(value, value)) for value in whole.values(title)]
-    found = [title for title, cells in columns.items() if is_split_column(title, cells)]
-    if not found:
-        return {"": whole}
-    refuse_several_split_columns(found, str(path))
-    title = found[0]
-    splits = defaultdict(list)
-    for row, cell in enumerate(columns[title]):
-        splits[split_named(cell, title, f"{path}, row {row}", options.request)].append(row)
-    return {name: _Rows(table, rows) for name, rows in splits.items()}
+    columns = {title: cells for title, cells in columns.items() if is_split_column(title, cells)}
+    splits = splits_of_rows(columns, [f"{path}, row {row}" for row in whole.numbers], options.request)
+    return {name: _Rows(table, rows) for name, rows in rows_by_name(splits).items()}
 
 
 def _listed_classes(table: Any, column: str) -> list[str]:

@@ -19,7 +19,7 @@ class LabelSource(str):
     """
 
     file: str
-    columns: tuple[str, str] | None  # the titles or numbers of the image column and the label column
+    columns: tuple[str, str] | None  # Each of the two is a title or a number.
 
     def __new__(cls, value: str) -> Self:
         self = super().__new__(cls, value)
@@ -58,7 +58,7 @@ class ColumnNames(str):
         return [] if self == "none" else next(csv.reader([self]))
 
 
-def column_names(value: Any) -> ColumnNames:
+def _column_names(value: Any) -> ColumnNames:
     """A title that holds a comma is put in double quotes, as in a CSV file."""
     given = value if isinstance(value, list | tuple) else next(csv.reader([str(value)], skipinitialspace=True), [])
     names = sorted({str(name).strip() for name in given} - {""})
@@ -83,10 +83,10 @@ class DataSettings:
         None, _column_name, "the column of a table that holds the labels (label, class or target)", GROUP
     )
     fixed: ColumnNames | None = setting(  # noqa: RUF009
-        None, column_names, "a table's columns that no attack may change, as in age,sex", GROUP
+        None, _column_names, "a table's columns that no attack may change, as in age,sex", GROUP
     )
     ignore: ColumnNames | None = setting(  # noqa: RUF009
-        None, column_names, "a table's columns that the model does not get", GROUP
+        None, _column_names, "a table's columns that the model does not get", GROUP
     )
     range: str | None = setting(None, range_text, "LOW,HIGH: the range of arrays that are no pixels in [0, 1]", GROUP)
     balanced: bool = setting(

@@ -29,8 +29,8 @@ class Split(ABC):
 
     shape: tuple[int, ...]
     labels: Tensor
-    targets: Tensor | None = None  # the classes that attacks aim at, if a table's column gives them
-    streamed = False  # whether examples are decoded from files each time
+    targets: Tensor | None = None  # Attacks aim at these classes, if a table's column gives them.
+    streamed = False  # If so, examples are decoded from files each time.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -114,15 +114,15 @@ class Dataset:
     classes: int
     train: Split | None
     test: Split | None
-    augmentation: str  # the default for training
-    note: str = ""  # a caveat that results on this data should repeat
-    stored_shape: tuple[int, ...] | None = None  # of an example in its array, which a model may expect
+    augmentation: str  # Training uses this unless --augment is given.
+    note: str = ""  # Results on this data repeat this caveat.
+    stored_shape: tuple[int, ...] | None = None  # An example had this shape in its array, and a model may expect it.
     stored_channels_last: bool = False
-    class_names: dict[str, int] = field(default_factory=dict)  # each name's label
-    class_order: str | None = None  # how class folders got their labels
-    notices: tuple[str, ...] = ()  # the choices made in reading it
-    value_range: tuple[float, float] | None = None  # from --range
-    table: TableEncoding | None = None  # how a table's rows became the examples
+    class_names: dict[str, int] = field(default_factory=dict)  # It gives each name's label.
+    class_order: str | None = None  # It says how the names became labels, as `Labelling.order` does.
+    notices: tuple[str, ...] = ()  # These tell the user of the choices that were made in reading.
+    value_range: tuple[float, float] | None = None  # This is --range.
+    table: TableEncoding | None = None  # It says how a table's rows became the examples.
     tests_all_rows_unasked: bool = False  # It is a table with no split, and not the one that training divided.
 
     def label_names(self) -> list[str] | None:

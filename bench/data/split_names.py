@@ -43,8 +43,8 @@ def mentions_split(name: str) -> bool:
 class SplitRequest:
     """What a command asks of the data's splits."""
 
-    needed: str = "test"  # or "train"
-    test_name: str | None = None  # from --test-split
+    needed: str = "test"  # Training needs "train".
+    test_name: str | None = None  # This is --test-split.
 
     def choose(self, splits: Mapping[str, T], source: Path | str) -> tuple[dict[str, T], list[str]]:
         """Take the splits that have one possible reading, and ask about a needed one that has not.

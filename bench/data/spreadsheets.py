@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.errors import UsageError
 from bench.wording import cause
 
-Sheet = dict[int, list[str]]  # the rows that are not empty, by line number, all of one length
+Sheet = dict[int, list[str]]  # It holds the rows that are not empty by line number. All have one length.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _CHARACTERS_TO_FIND_THE_DELIMITER = 100_000

@@ -15,8 +15,7 @@ from bench.data.columns import (
     is_split_column,
     label_column,
     may_hold_labels,
-    refuse_several_split_columns,
-    split_named,
+    splits_of_rows,
 )
 from bench.data.file_names import IMAGE_SUFFIXES
 from bench.data.split_names import SplitRequest
@@ -31,17 +30,17 @@ _NEARLY_AS_MANY = 0.9
 class Row:
     """One line of a table that names an image."""
 
-    place: str  # such as "labels.csv, line 7", for messages
-    image: int  # its index among the folder's images
+    place: str  # Messages name it, as in "labels.csv, line 7".
+    image: int  # It is an index into the folder's images.
     label: str
-    target: str | None
-    split: str | None
+    target: str
+    split: str  # It is empty if no column gives the split.
 
 
 class _Name(NamedTuple):
     """A file's name, without what spreadsheets and file systems change."""
 
-    path: tuple[str, ...]  # the folders, and then the stem
+    path: tuple[str, ...]  # The folders come first, and the stem last.
     suffix: str
 
     @classmethod
@@ -124,14 +123,16 @@ class LabelTable:
 
     def rows(self, request: SplitRequest, target_title: str | None = None) -> list[Row]:
         target_column = self._column(target_title) if target_title else None
-        split_column = self._split_column(target_column)
+        split_columns = {
+            self._titles[column]: cells
+            for column, cells in self._other_columns.items()
+            if column not in (self._label_column, target_column) and is_split_column(self._titles[column], cells)
+        }
+        places = [f"{self.name}, line {line}" for line in self._rows]
+        splits = splits_of_rows(split_columns, places, request)
         rows = []
-        for line, cells in self._rows.items():
-            place, target, split = f"{self.name}, line {line}", None, None
-            if target_column is not None:
-                target = cells[target_column]
-            if split_column is not None:
-                split = split_named(cells[split_column], self._titles[split_column], place, request)
+        for (line, cells), place, split in zip(self._rows.items(), places, splits, strict=True):
+            target = "" if target_column is None else cells[target_column]
             rows.append(Row(place, self._image(line), cells[self._label_column], target, split))
         return rows
 
@@ -196,15 +197,6 @@ class LabelTable:
         if self._chosen_columns:
             return self._column(self._chosen_columns[1])
         return label_column(self._label_candidates(), self._titles[self._image_column], self._path)
-
-    def _split_column(self, target_column: int | None) -> int | None:
-        columns = [
-            column
-            for column, cells in self._other_columns.items()
-            if column not in (self._label_column, target_column) and is_split_column(self._titles[column], cells)
-        ]
-        refuse_several_split_columns([self._titles[column] for column in columns], self.name)
-        return columns[0] if columns else None
 
 
 def read_tables(path: Path, index: ImageIndex, columns: tuple[str, str] | None = None) -> list[LabelTable]:

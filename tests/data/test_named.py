@@ -88,13 +88,13 @@ def test_svhn_is_never_flipped_and_evaluates_without_its_training_file(
         ("fashion", r"did you mean fashion-mnist\?"),
         ("flower.npz", r"did you mean flowers\.npz\?"),
         ("nowhere/cifar10.npz", "no data set, file or folder 'nowhere/cifar10.npz'"),
-        ("table.csv", "data is an .npz file"),
+        ("table.json", "data is a table .* an .npz file"),
     ],
 )
 def test_unknown_sources(tmp_path, monkeypatch, typo, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "flowers.npz").touch()
-    (tmp_path / "table.csv").touch()
+    (tmp_path / "table.json").touch()
     with pytest.raises(UsageError, match=message):
         load_dataset(typo)
 

@@ -19,8 +19,8 @@ _LINES_TO_FIND_THE_TITLES = 100
 
 @dataclass(frozen=True)
 class Cells:
-    source: str  # the file, and the sheet if it has several
-    columns: dict[str, Sequence[str]]  # by title, in the file's order
+    source: str  # It names the file, and the sheet if there are several.
+    columns: dict[str, Sequence[str]]  # The titles are in the file's order.
     places: Sequence[str]  # Each row has one, such as "patients.csv, line 7".
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from bench.data.columns import commonest_spellings, plain_spelling
 from bench.data.tabular.cells import Cells
 from bench.data.tabular.numbers import read_numbers
 from bench.errors import ModelError, UsageError
@@ -25,7 +26,7 @@ Rows = NDArray[np.float64]
 @dataclass(frozen=True)
 class NumberColumn:
     title: str
-    low: float  # the least value in the training rows
+    low: float  # The range is that of the training rows.
     high: float
 
 
@@ -37,17 +38,14 @@ class TextColumn:
     @classmethod
     def of(cls, title: str, cells: Sequence[str]) -> "TextColumn":
         """Take a category's commonest spelling, so that Male and male are one."""
-        counts = Counter(filter(None, cells))
-        commonest: dict[str, str] = {}
-        for cell in sorted(counts, key=lambda cell: (-counts[cell], cell)):
-            commonest.setdefault(cell.casefold(), cell)
-        return cls(title, tuple(sorted(commonest.values())))
+        return cls(title, tuple(sorted(commonest_spellings(Counter(filter(None, cells))).values())))
 
     def codes(self, table: Cells) -> NDArray[np.int64]:
         """Give each row the number of its category."""
         cells = table.columns[self.title]
-        known = {category.casefold(): code for code, category in enumerate(self.categories)}
-        codes = np.array([known.get(cell.casefold(), -1) for cell in cells], dtype=np.int64)
+        known = {plain_spelling(category): code for code, category in enumerate(self.categories)}
+        code_of = {cell: known.get(plain_spelling(cell), -1) for cell in set(cells)}
+        codes = np.array([code_of[cell] for cell in cells], dtype=np.int64)
         if (codes >= 0).all():
             return codes
         row = int(codes.argmin())
@@ -68,10 +66,9 @@ class TableEncoding:
     label: str
     numbers: tuple[NumberColumn, ...]
     texts: tuple[TextColumn, ...]
-    fixed: tuple[str, ...] = ()  # the number columns that the user holds still
+    fixed: tuple[str, ...] = ()  # These are the number columns that --fixed names.
     ignored: tuple[str, ...] = ()
     divided_sha256: str | None = None  # This identifies the rows, if bench itself held the test rows out of them.
-    caveat: str = ""
 
     @property
     def columns(self) -> list[str]:

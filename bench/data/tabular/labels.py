@@ -1,20 +1,16 @@
 """Which column of a table holds the labels, and the classes that its cells name."""
 
-import re
-from collections.abc import Mapping
+from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.data.classes import LabelRules
-from bench.data.columns import is_label_title
+from bench.data.classes import Labelling, LabelRules
+from bench.data.columns import class_names, is_label_title, plain_spelling
 from bench.data.tabular.cells import Cells
-from bench.data.tabular.encoding import TextColumn
-from bench.data.tabular.numbers import MISSING, mostly_numbers
 from bench.errors import UsageError
 from bench.wording import listing
 
-_WHOLE_NUMBER = re.compile(r"([-+]?\d+)(?:[.,]0+(?:e\+00)?)?")
 _FEWEST_CLASSES_TO_DOUBT = 20
 
 
@@ -34,52 +30,41 @@ def label_title(table: Cells, name: str | None) -> str:
     )
 
 
-def read_labels(table: Cells, title: str, rules: LabelRules) -> tuple[NDArray[np.int64], dict[str, int]]:
-    """Return each row's label, and the label of each class name.
-
-    Classes count from 0 in sorted order, numbers by their value, unless the user or the model's training differs.
-    """
-    names = _class_names(table, title)
-    by_name = dict(rules.known) if rules.known and not rules.user_has_said else _counted(set(names), table, rules)
-    folded = {name.casefold(): label for name, label in by_name.items()}
-    labels = np.array([by_name.get(name, folded.get(name.casefold(), -1)) for name in names], dtype=np.int64)
+def read_labels(table: Cells, title: str, rules: LabelRules, *, to_train: bool) -> tuple[NDArray[np.int64], Labelling]:
+    """Return each row's label, and how the classes' names became labels."""
+    names = class_names(table.columns[title], [table.place(row, title) for row in range(len(table))], signed=True)
+    distinct = Counter(names)
+    if len(distinct) > max(_FEWEST_CLASSES_TO_DOUBT, len(names) / 3) and not rules.known:
+        raise UsageError(
+            f"The column '{title}' of {table.source} has {len(distinct):,} different values in {len(names):,} rows, so "
+            "it holds no classes. Name another with --label-column."
+        )
+    lone = [name for name, count in distinct.items() if count == 1 and not name.isdecimal()]
+    if lone and to_train:
+        raise UsageError(
+            f"{table.place(names.index(lone[0]), title)}: no other row has the class '{lone[0]}', so it may be "
+            "mistyped. Correct it, or remove the row."
+        )
+    labelling = _labelling(set(names), table, rules, to_train)
+    by_name = {plain_spelling(name): label for name, label in labelling.labels.items()}
+    label_of = {name: by_name.get(plain_spelling(name), -1) for name in distinct}
+    labels = np.array([label_of[name] for name in names], dtype=np.int64)
     if labels.min() < 0:
         row = int(labels.argmin())
         raise UsageError(
             f"{table.place(row, title)}: the model's training had no class '{names[row]}', only "
-            f"{listing(list(by_name))}. Correct it, or remove the row."
+            f"{listing(list(labelling.labels))}. Correct it, or remove the row."
         )
-    if len(by_name) > max(_FEWEST_CLASSES_TO_DOUBT, len(names) / 3) and not rules.known:
-        raise UsageError(
-            f"The column '{title}' of {table.source} has {len(by_name):,} different values in {len(names):,} rows, so "
-            "it holds no classes. Name another with --label-column."
-        )
-    return labels, by_name
+    return labels, labelling
 
 
-def _class_names(table: Cells, title: str) -> list[str]:
-    """Give each class one spelling, so that 3.0 is 3 and Cat is cat."""
-    cells = table.columns[title]
-    are_numbers = mostly_numbers(cells)
-    commonest = {name.casefold(): name for name in TextColumn.of(title, cells).categories}
-    spellings = {}
-    for cell in dict.fromkeys(cells):
-        if number := _WHOLE_NUMBER.fullmatch(cell):
-            spellings[cell] = str(int(number[1]))
-        elif MISSING.fullmatch(cell) and (are_numbers or cell.casefold() not in ("none", "-")):
-            raise UsageError(f"{table.place(cells.index(cell), title)}: the label is missing. Remove the row.")
-        elif are_numbers and len(cell) > 1:
-            raise UsageError(
-                f"{table.place(cells.index(cell), title)}: '{cell}' is no class. Labels are all whole numbers, or all "
-                "names."
-            )
-        else:
-            spellings[cell] = cell if len(cell) == 1 else commonest[cell.casefold()]
-    return [spellings[cell] for cell in cells]
-
-
-def _counted(names: set[str], table: Cells, rules: LabelRules) -> Mapping[str, int]:
-    if rules.user_has_said:
-        return rules.labelling(names, table.source).labels
-    in_order = sorted(names, key=int) if all(map(_WHOLE_NUMBER.fullmatch, names)) else sorted(names)
-    return {name: label for label, name in enumerate(in_order)}
+def _labelling(names: set[str], table: Cells, rules: LabelRules, to_train: bool) -> Labelling:
+    """Count the classes from 0 in sorted order, unless the user, the model or the numbers themselves say otherwise."""
+    if rules.known and not rules.user_has_said:
+        return Labelling(dict(rules.known), max(rules.known.values()) + 1, "matched")
+    # For a model that was trained elsewhere, counting would shift the labels if a class is absent here.
+    if rules.user_has_said or (not to_train and all(name.isdecimal() for name in names)):
+        return rules.for_column({"test": names}, table.source)
+    are_numbers = all(name.removeprefix("-").isdecimal() for name in names)
+    in_order = sorted(names, key=int) if are_numbers else sorted(names)
+    return Labelling({name: label for label, name in enumerate(in_order)}, len(names), "sorted")

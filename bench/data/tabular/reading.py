@@ -1,6 +1,5 @@
 """A table with one example a row, as a data set."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from bench.data.classes import LabelRules
-from bench.data.columns import refuse_several_split_columns, split_named
+from bench.data.columns import rows_by_name, splits_of_rows
 from bench.data.file_names import IMAGE_SUFFIXES
 from bench.data.split import Dataset
 from bench.data.split_names import SPLIT_WORDS, SplitRequest, words_in
@@ -20,7 +19,7 @@ from bench.data.tabular.holdout import Holdout
 from bench.data.tabular.labels import label_title, read_labels
 from bench.data.tabular.numbers import all_numbers, mostly_numbers, read_numbers
 from bench.data.tabular.rows import TableSplit
-from bench.data.tabular.suspects import is_id_title, repeats_labels, telling_columns, why_no_feature
+from bench.data.tabular.suspects import is_id_title, repeats_labels, why_no_feature
 from bench.errors import UsageError
 from bench.wording import counted, listing
 
@@ -55,15 +54,16 @@ class _Reader:
         if trained:
             parts = [part.under([*trained.columns, self.label], "on which the model was trained") for part in parts]
         table = sum(parts[1:], parts[0])
-        labels, class_names = read_labels(table, self.label, self.rules)
+        labels, labelling = read_labels(table, self.label, self.rules, to_train=self.request.needed == "train")
+        class_names = labelling.labels
         encoding, rows = (self._as_trained(trained, table), trained.rows(table)) if trained else self._encoded(table)
         is_test, divided_sha256 = self._test_rows(rows, encoding, labels)
         if not trained:
-            self._check_classes(labels, is_test, class_names)
             ranging = rows if is_test.all() else rows[~is_test]
             encoding = replace(_with_ranges(encoding, ranging), divided_sha256=divided_sha256)
-            if not is_test.all():
-                encoding = replace(encoding, caveat=self._leak(table, encoding, rows, labels))
+            if self.request.needed == "train":
+                self._check_classes(labels, is_test, class_names)
+                self._refuse_copy_of_labels(table, encoding, labels)
         self._describe(encoding, class_names)
 
         lines = [int(place.rpartition(" ")[2]) for place in table.places]
@@ -72,12 +72,12 @@ class _Reader:
         train, test = (whole.select(torch.from_numpy(np.flatnonzero(marks))) for marks in (~is_test, is_test))
         return Dataset(
             self.path.resolve().name if self.path.is_dir() else self.path.stem,
-            max(2, max(class_names.values()) + 1),
+            max(2, labelling.classes),
             train or None,
             test or None,
             augmentation="none",
-            note=encoding.caveat,
             class_names=class_names,
+            class_order="sorted" if labelling.order == "sorted" else None,
             notices=tuple(self.notices),
             table=encoding,
             tests_all_rows_unasked="" in self.parts and not divided_sha256,
@@ -126,15 +126,14 @@ class _Reader:
         if trained := self.options.trained:
             named += [*trained.columns, *trained.ignored]
         taken = list(map(table.find, named))
-        titles = [title for title, cells in table.columns.items() if title not in taken and _gives_split(title, cells)]
-        if not titles:
+        found = {
+            title: cells for title, cells in table.columns.items() if title not in taken and _gives_split(title, cells)
+        }
+        if not found:
             return {}
-        refuse_several_split_columns(titles, table.source)
-        rows = defaultdict(list)
-        for row, cell in enumerate(table.columns[titles[0]]):
-            rows[split_named(cell, titles[0], table.places[row], self.request)].append(row)
-        rest = table.under([title for title in table.columns if title != titles[0]], "")
-        self.notices.append(f"The column '{titles[0]}' gives the split.")
+        rows = rows_by_name(splits_of_rows(found, table.places, self.request))
+        rest = table.under([title for title in table.columns if title not in found], "")
+        self.notices.append(f"The column '{min(found)}' gives the split.")
         parts = {name: rest.select(members) for name, members in rows.items()}
         return {name: part for name, part in parts.items() if any(part.columns[part.title(self.label)])}
 
@@ -161,7 +160,7 @@ class _Reader:
         return is_test, holdout.sha256
 
     def _check_classes(self, labels: NDArray[np.int64], is_test: Marks, class_names: Mapping[str, int]) -> None:
-        if len(class_names) < 2 and not self.rules.user_has_said:
+        if len(class_names) < 2:
             raise UsageError(f"The column '{self.label}' of {self.path} holds one class, '{next(iter(class_names))}'.")
         counts = np.bincount(labels[~is_test], minlength=max(class_names.values()) + 1)
         if not is_test.all() and (absent := [repr(name) for name, label in class_names.items() if not counts[label]]):
@@ -226,25 +225,14 @@ class _Reader:
                     f"--labels {self.path}. To learn from the other columns, pass --ignore '{title}'."
                 )
 
-    def _leak(self, table: Cells, encoding: TableEncoding, rows: Rows, labels: NDArray[np.int64]) -> str:
-        """Refuse to train on a copy of the labels. Return a caveat about any column that nearly is one."""
-        numbers = {column.title: rows[:, place] for place, column in enumerate(encoding.numbers)}
-        codes = {column.title: column.codes(table) for column in encoding.texts}
+    def _refuse_copy_of_labels(self, table: Cells, encoding: TableEncoding, labels: NDArray[np.int64]) -> None:
         confirmed = [table.title(name) for name in self.options.fixed or ()]
-        for title, values in [*numbers.items(), *codes.items()]:
-            if self.request.needed == "train" and title not in confirmed and repeats_labels(values, labels):
+        for title in encoding.columns:
+            if title not in confirmed and repeats_labels(table.columns[title], labels.tolist()):
                 raise UsageError(
                     f"The column '{title}' of {self.path} repeats the labels in '{self.label}', so a model would only "
                     f"copy it. Leave it out with --ignore '{title}', or name it in --fixed if that is meant."
                 )
-        if not (telling := telling_columns(numbers, codes, labels)):
-            return ""
-        caveat = (
-            f"One column alone gives nearly every label: {listing([repr(title) for title in telling])}. If it is "
-            "known only once the label is, it leaks the answer: train without it, with --ignore."
-        )
-        self.notices.append(f"Warning: {caveat}")
-        return caveat
 
     def _describe(self, encoding: TableEncoding, class_names: Mapping[str, int]) -> None:
         movable = [column.title for column, share in zip(encoding.numbers, encoding.mask, strict=False) if share]
