@@ -1,6 +1,7 @@
 """Running a plan: the clean pass, the checks, each attack and each figure, with every claimed break verified."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -96,6 +97,18 @@ class Measurement:
     def batches_without_threat(self) -> Batches:
         """Return batches for work that does not depend on the threat, and is reused under any other."""
         return self._batches_of(replace(self.subject, threat=make_threat(DEFAULT_NORM, eps=0, step=0)))
+
+    def run_batches(
+        self, name: str, indices: Tensor, size: int, work: Callable[[Tensor, int], SavedBatch], timed_as: str
+    ) -> list[SavedBatch]:
+        """Do a figure's work on these examples in batches that are saved, as `Batches.run` describes."""
+        saved = self._batches.run(name, indices, size, work)
+        self.add_seconds(timed_as, _total(saved, "seconds"))
+        return saved
+
+    def saved_batches(self, name: str) -> list[SavedBatch]:
+        """Return what earlier evaluations saved under this name, whichever examples it covers."""
+        return self.workspace.cluster.by_leader(lambda: self._batches.journal.read(name))
 
     def run_search(self, attack: Attack, timed_as: str) -> None:
         """Run an attack whose figure is no accuracy, and keep its details in `searches`. Its breaks count too."""

@@ -10,6 +10,7 @@ from bench.evaluation.figures.curve import Curve
 from bench.evaluation.figures.figure import Figure
 from bench.evaluation.figures.kept_epochs import KeptEpochs
 from bench.evaluation.figures.moved_columns import MovedColumns
+from bench.evaluation.figures.proof import Proof
 from bench.evaluation.figures.smallest import SmallestRadius
 from bench.evaluation.figures.targets import Targets
 
@@ -23,6 +24,7 @@ FIGURES: list[type[Figure]] = [
     PublishedClaim,
     MeanOverClasses,
     MovedColumns,
+    Proof,
 ]
 
 

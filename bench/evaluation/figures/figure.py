@@ -69,6 +69,10 @@ class Figure:
         """Estimate its cost in passes, given how many examples the model classifies correctly."""
         return 0
 
+    def seconds(self, survivors: int) -> float:
+        """Estimate the time of any work that is not passes of the model, given how many examples survive."""
+        return 0.0
+
     def search(self, measurement: Measurement) -> None:
         """Run any attack whose breaks count toward the best known accuracy."""
 
