@@ -38,13 +38,17 @@ class RowWords:
     names: tuple[str, ...]  # The bare words.
     values: tuple[tuple[str, str], ...]  # Each SETTING=VALUE, by the setting's field name.
 
-    def settings(self) -> dict[str, Any]:
-        """Return the training settings that these words stand for. `train_settings` checks their values."""
+    def settings(self, amending: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return the training settings that these words stand for. `train_settings` checks their values.
+
+        A name that is no setting is a parameter of the one plug-in in the words, or in the settings that they amend.
+        """
         if not self.names and not self.values:
             raise UsageError("A side is words, such as trades, 'at engm' or mine.py:loss, and cannot be empty.")
         # An unknown name counts as a method, whose refusal then suggests the right spelling.
-        pairs = [(_part_named(name) or "method", name) for name in self.names] + list(self.values)
+        pairs = [(part_named(name) or "method", name) for name in self.names] + list(self.values)
         with_plugin = [key for key, value in pairs if plugin_in(value)]
+        with_plugin = with_plugin or [key for key, value in (amending or {}).items() if plugin_in(value)]
         settings: dict[str, Any] = {}
         for key, value in pairs:
             is_parameter = len(with_plugin) == 1 and key.partition(".")[0] not in _SETTINGS
@@ -118,7 +122,7 @@ def _split_at_commas(chunk: str) -> list[str]:
             assignment = _ASSIGNMENT.fullmatch(previous)
             continues = "=" in (assignment[2] if assignment else previous)
         else:
-            continues = "=" in previous and not _part_named(piece)
+            continues = "=" in previous and not part_named(piece)
         if continues:
             words[-1] += f",{piece}"
         else:
@@ -136,7 +140,7 @@ def _setting_or_parameter(key: str) -> str:
     return name if name.partition(".")[0] in _SETTINGS else key.replace("-", "_")
 
 
-def _part_named(name: str) -> str | None:
+def part_named(name: str) -> str | None:
     """Return the setting that has a built-in value of this name."""
     if ":" not in name:
         for part in PARTS:

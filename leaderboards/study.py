@@ -73,6 +73,10 @@ class Study:
     runs: dict[str, list[str]] = field(default_factory=dict)  # The names of the runs that some words stand for.
     looks: list[int] = field(default_factory=lambda: list(_LOOKS))  # The numbers of seeds at which it compares.
     gap: Annotated[float, msgspec.Meta(ge=0, le=100)] = 1.0  # The least difference that matters, in points.
+    ablation: dict[str, str] = field(default_factory=dict)  # By the part that it lacks, the side as it was asked.
+    # Where one question is asked on several data sets or networks, each side has a row for each of them.
+    asked: dict[str, str] = field(default_factory=dict)  # By row, the side that it repeats.
+    conditions: dict[str, str] = field(default_factory=dict)  # By row, its data and network, as in "cifar10, fc-a".
     attempts: list[Attempt] = field(default_factory=list)  # These come from attempts.json.
 
     @property
@@ -120,12 +124,6 @@ def looks_up_to(max_seeds: int) -> list[int]:
     while looks[-1] < max_seeds:
         looks.append(looks[-1] * 3 // 2)
     return [*(look for look in looks if look < max_seeds), max_seeds]
-
-
-def remember(folder: Path, study: Study) -> None:
-    from bench.leaderboards.planning import adopt_plan
-
-    adopt_plan(folder, study)
 
 
 def study_in(folder: Path) -> Study | None:

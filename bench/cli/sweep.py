@@ -26,13 +26,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("sweep", help=f"a TOML file or a preset: {', '.join(preset_names())}")
     add_running_arguments(parser, "runs/NAME")
     overrides: Any = parser.add_argument_group("replace the sweep's settings")
-    overrides.add_argument("--seeds", nargs="+", action="extend", metavar="S", help="the seeds themselves, as in 0,1,2")
+    overrides.add_argument(
+        "--seeds", nargs="+", action="extend", metavar="SEED", help="the seeds themselves, as in 0,1,2"
+    )
     overrides.add_argument("--trials", metavar="N", help="the number of settings that each row tries")
     add_settings(overrides, TrainSettings, TRAINING_OVERRIDES)
     add_settings(overrides, EvalSettings, EVALUATION_OVERRIDES)
     part = parser.add_argument_group("run a part of the grid")
     for name in FILTERS:
-        part.add_argument(flag(name), nargs="+", action="extend", metavar="X", help=f"only cells with this {name}")
+        part.add_argument(flag(name), nargs="+", action="extend", metavar="NAME", help=f"only cells with this {name}")
 
 
 def add_running_arguments(parser: ArgumentParser, out: str) -> None:
@@ -42,12 +44,16 @@ def add_running_arguments(parser: ArgumentParser, out: str) -> None:
         action="store_true",
         help="list the cells and estimate the time. It trains nothing, but imports the code that the settings name",
     )
-    parser.add_argument("--workers", metavar="N", help="cells at a time on each GPU, or on the CPU (a file's, or 1)")
+    parser.add_argument(
+        "--workers",
+        metavar="N",
+        help="runs at a time on each GPU, or on the CPU (1; on a CPU, a contest runs one for each side)",
+    )
     parser.add_argument(
         "--slurm",
         nargs="*",
         action="extend",
-        metavar="OPTION[=X]",
+        metavar="OPTION[=VALUE]",
         help="run each cell as a Slurm job, with these sbatch options",
     )
 

@@ -15,15 +15,25 @@ from bench.training.settings import TrainSettings
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("baseline", help="a side, in words: trades, 'at engm', mine.py:loss or 'at augment=cutmix'")
-    parser.add_argument("others", nargs="+", metavar="other", help="the same, for each that is held against it")
+    parser.add_argument("others", nargs="*", metavar="other", help="the same, for each that is held against it")
+    parser.add_argument(
+        "--ablate",
+        nargs="+",
+        action="extend",
+        metavar="PART",
+        help="hold the one side against itself without each part, such as share, msgd or augment=none",
+    )
     add_settings(parser, VersusSettings)
     parser.add_argument(
-        "--tune", action="append", metavar="NAME=A,B,C", help="also tune this setting, such as method.share"
+        "--tune",
+        action="append",
+        metavar="NAME=VALUES",
+        help="search this range or list, as in lr=0.01:1 or ema=0,0.99",
     )
     add_running_arguments(parser, "runs/DATA-BASELINE-vs-OTHER")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of training settings; flags override it")
     parser.add_argument("--preset", metavar="NAME", help="training settings for all sides, such as rapid")
-    evaluation: Any = parser.add_argument_group("evaluation (--suite fast on all test images)")
+    evaluation: Any = parser.add_argument_group("evaluation (the fast attack alone, on all test images)")
     add_settings(evaluation, EvalSettings, EVALUATION_OVERRIDES)
     add_settings(parser, TrainSettings)
 
@@ -39,13 +49,13 @@ def run(args: Namespace) -> int:
     if len(tune) < len(args.tune or []):
         raise UsageError("--tune names a setting twice. Give all its values at once, as in lr=0.03,0.1,0.3.")
     with reporting() as progress:
-        spec = versus_spec(sides, tune, given)
+        spec = versus_spec(sides, tune, given, args.ablate or [])
         report = settle(
             spec, Runner(spec, args.out, args.workers, sbatch_options(args), progress), dry_run=args.dry_run
         )
 
     def typed_with(seeds: int, trials: int | None) -> str:
-        flags = given | {"tune": args.tune, "out": args.out, "workers": args.workers}
+        flags = given | {"tune": args.tune, "ablate": args.ablate, "out": args.out, "workers": args.workers}
         flags |= {"trials": trials} if trials else {"max_seeds": seeds}
         return typed_again(["bench", "versus", *sides], flags | {"slurm": sbatch_options(args)})
 

@@ -20,7 +20,7 @@ from bench.records.store import SUFFIX, SUPERSEDED, TRIALS, read_result, write_r
 from bench.records.tuning import SearchInfo
 from bench.records.upgrade import record_in_note
 from bench.settings import TRANSFER
-from bench.suites import SUITES
+from bench.suites import SUITES, VERDICT_SUITE
 from bench.sweep.digests import Digests
 from bench.training.same_run import refuse_other_run
 from bench.training.settings import TrainSettings
@@ -50,6 +50,12 @@ class Cell:
     def name(self) -> str:
         """The path from the sweep's folder to this cell's."""
         return f"{TRIALS}/{self.folder.name}" if self.trial else self.folder.name
+
+    @property
+    def short_name(self) -> str:
+        """A name that leaves room for a progress bar. It does not tell all trials apart."""
+        recipe = " ".join(self.training.words())
+        return f"{recipe}, a trial" if self.trial else f"{recipe}, seed {self.training.seed}"
 
     @property
     def log_path(self) -> Path:
@@ -138,7 +144,13 @@ class Cell:
         return bool(lacking and result.threat.eps) and Run(self.folder).checkpoint("best").exists()
 
     def _is_evaluation(self, recorded: dict[str, Any] | None) -> bool:
-        return recorded is not None and identity(recorded, {}) == identity(self._evaluation_identity(), {})
+        """An evaluation that ran further attacks serves too, where only what a verdict reads is asked for."""
+        if recorded is None:
+            return False
+        asked = self._evaluation_identity()
+        if self.evaluation.suite == VERDICT_SUITE and recorded.get("suite") == "fast":
+            asked["suite"] = "fast"
+        return identity(recorded, {}) == identity(asked, {})
 
 
 def stored_results(folder: Path) -> Iterator[tuple[Path, Result]]:

@@ -13,9 +13,11 @@ from bench.leaderboards.study import Study, looks_up_to, study_in
 from bench.records.divergence import read_divergence
 from bench.records.paths import without_folders
 from bench.sweep.cells import withdraw
-from bench.sweep.estimate import examples_of
+from bench.sweep.estimate import SECONDS_TO_START, examples_of
+from bench.sweep.forecast import Forecast
 from bench.sweep.job import Job
 from bench.sweep.narrowing import NarrowingTable
+from bench.sweep.questions import condition_label
 from bench.sweep.runner import Runner, SweepReport
 from bench.sweep.search import Search
 from bench.sweep.sides import Side
@@ -47,24 +49,28 @@ class Contest:
 
     def preview(self) -> SweepReport:
         """Say what the contest may cost, and what the test set can show. The report lists every possible seed."""
-        is_tuned = self.search.replay()
-        trials = self.search.jobs()
-        jobs = trials + self._runs(len(self.seeds), self.sides, is_tuned=is_tuned)
+        jobs = self._jobs_up_to(len(self.seeds))
         self.runner.check_folders(jobs)
         report = self.runner.preview(jobs)
         self._announce_plan()
-        self._announce_cost(report, len(trials) + self.looks[0] * len(self.sides))
+        self._announce_cost(report.estimated_seconds)
         self._announce_least_gap()
         return report
 
     def run(self) -> SweepReport:
-        first_seeds = self._runs(1, self.sides, is_tuned=self.search.replay())
-        self.runner.check_folders(self.search.jobs() + first_seeds)
-        with self.runner.working([job for job in self.search.jobs() + first_seeds if not job.is_done()]):
-            self.preview()
+        first_jobs = self._jobs_up_to(1)
+        self.runner.check_folders(first_jobs)
+        with self.runner.working([job for job in first_jobs if not job.is_done()]):
+            if self.preview().estimated_seconds and not self.runner.cluster:
+                self.runner.forecast = Forecast(self.runner.estimator, self._least_seconds(), self.runner.progress)
             self._tune(by_tuner=[name for name, side in self.sides.items() if side.follows_stored_search])
             self._run_rounds()
             return self._conclude()
+
+    def _jobs_up_to(self, seeds: int) -> list[Job]:
+        """List the trials, and this many seeds of every side."""
+        is_tuned = self.search.replay()
+        return self.search.jobs() + self._runs(seeds, self.sides, is_tuned=is_tuned)
 
     def _run_rounds(self) -> None:
         table = NarrowingTable(self.runner.progress, [self._shown(row) for row, _ in self.pairs])
@@ -77,7 +83,8 @@ class Contest:
             next_looks = {pair: self._look_after(wanted[pair]) for pair in found if _is_open(found[pair])}
             wanted = {pair: look for pair, look in next_looks.items() if look and pair not in doubtful}
             for pair, comparison in found.items():
-                table.add(comparison, "more trials" if pair in doubtful else "more seeds" if pair in wanted else None)
+                next_step = "more trials" if pair in doubtful else "more seeds" if pair in wanted else None
+                table.add(self._shown(pair[0]), comparison, next_step)
             if doubtful:
                 self.search.grow(name for pair in doubtful for name in pair)
                 retuned = self._tune(by_tuner=self.sides)
@@ -126,7 +133,9 @@ class Contest:
         for name, side in self.sides.items():
             runs[name] = [side.run(seed).folder.name for seed in sorted({*self.seeds, *side.stored_seeds()})]
         names = {name: self.spec.names.get(name, name) for name in self.spec.sides}
-        return Study(self.spec.baseline, names, self.spec.planned, runs, self.looks, self.spec.versus.gap)
+        plan = Study(self.spec.baseline, names, self.spec.planned, runs, self.looks, self.spec.versus.gap)
+        conditions = {name: condition_label(condition) for name, condition in self.spec.conditions.items()}
+        return replace(plan, ablation=self.spec.ablation, asked=self.spec.asked, conditions=conditions)
 
     def _train(self, wanted: Mapping[Pair, int]) -> None:
         """Train and attack the seeds that each pair wants."""
@@ -186,39 +195,59 @@ class Contest:
         return next((threat for threat in threats if threat.eps == eps), threats[0]).comparisons[0]
 
     def _shown(self, name: str) -> str:
+        if name in self.spec.asked:
+            asked = self.spec.asked[name]
+            return f"{without_folders(asked)} on {condition_label(self.spec.conditions[name])}"
         return self.spec.names.get(name, without_folders(name))
 
-    def _announce_plan(self) -> None:
-        shared = next(iter(self.sides.values())).attacked_as
-        assert shared
-        note, budgets = self.runner.progress.note, self.search.budgets
-        seeds = f"{_between(self.looks[0], self.looks[-1])} seeds of {counted(shared.epochs, 'epoch')}"
-        note(f"{Path(shared.data).name}, {make_threat(shared.norm, shared.eps).label}, {seeds}, in {self.runner.out}.")
-        for name, budget in budgets.items():
-            tuned = ", ".join(setting.replace("_", "-") for setting in self.sides[name].tuned)
-            note(f"{self._shown(name)} tunes {tuned} in {budget} trials.")
+    def _one_side_of_each_data_set(self) -> list[Side]:
+        return list({side.settings.data: side for side in reversed(self.sides.values())}.values())[::-1]
 
-    def _announce_cost(self, report: SweepReport, certain_cells: int) -> None:
-        if not (most := report.estimated_seconds):
+    def _announce_plan(self) -> None:
+        note = self.runner.progress.note
+        for side in self._one_side_of_each_data_set():
+            shared = side.attacked_as
+            assert shared
+            seeds = f"{_between(self.looks[0], self.looks[-1])} seeds of {counted(shared.epochs, 'epoch')}"
+            threat = make_threat(shared.norm, shared.eps)
+            note(f"{Path(shared.data).name}, {threat.label}, {seeds}, in {self.runner.out}.")
+        lines = []
+        for name, budget in self.search.budgets.items():
+            tuned = ", ".join(setting.replace("_", "-") for setting in self.sides[name].tuned)
+            side = without_folders(self.spec.asked[name]) if name in self.spec.asked else self._shown(name)
+            lines.append(f"{side} tunes {tuned} in {budget} trials.")
+        for line in dict.fromkeys(lines):
+            note(line)
+
+    def _least_seconds(self) -> float:
+        left = [job for job in self._jobs_up_to(self.looks[0]) if not job.is_done()]
+        return SECONDS_TO_START + (self.runner.estimator.on_the_clock(left) or 0)
+
+    def _announce_cost(self, with_all_seeds: float | None) -> None:
+        if not with_all_seeds:
             return
-        seconds = [cell.estimated_seconds or 0 for cell in report.cells]
-        least = most * sum(seconds[:certain_cells]) / sum(seconds)
-        may_grow = any(map(self.search.can_grow, self.sides))
-        further = ", and more if the verdict needs further trials" if may_grow else ""
-        self.runner.progress.note(
-            f"That may take {_between(duration(least), duration(most))} on this machine{further}."
-        )
+        least, most = duration(self._least_seconds()), duration(with_all_seeds)
+        sentence = f"On this machine that may take {least}"
+        if most != least:
+            sentence += f" if {self.looks[0]} seeds settle it, and {most} with {self.looks[-1]}"
+        if further := self.search.further_trials():
+            seconds = self.runner.estimator.on_the_clock(further) or 0
+            sentence += f". If the verdict needs more trials, they can add {duration(seconds)}"
+        self.runner.progress.note(f"{sentence}.")
 
     def _announce_least_gap(self) -> None:
         assert self.spec.versus
-        cell = next(iter(self.sides.values())).run_stand_in(self.seeds[0])
-        available = examples_of(cell, download=False).test
-        tested, gap = min(available, cell.evaluation.n or available), self.spec.versus.gap
-        if (smallest := least_gap(tested, len(self.spec.planned))) > gap:
-            self.runner.progress.note(
-                f"The test set is too small for --gap {gap:g}: however many seeds there are, "
-                f"{counted(tested, 'image')} settle only differences of about {smallest:.1f} points or more."
-            )
+        sides, gap = self._one_side_of_each_data_set(), self.spec.versus.gap
+        for side in sides:
+            cell = side.run_stand_in(self.seeds[0])
+            available = examples_of(cell, download=False).test
+            tested = min(available, cell.evaluation.n or available)
+            if (smallest := least_gap(tested, len(self.spec.planned))) > gap:
+                which = f" of {Path(side.settings.data).name}" if len(sides) > 1 else ""
+                self.runner.progress.note(
+                    f"The test set{which} is too small for --gap {gap:g}: however many seeds there are, "
+                    f"{counted(tested, 'image')} settle only differences of about {smallest:.1f} points or more."
+                )
 
 
 def _between(least: object, most: object) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from statistics import median
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bench.data.headers import SHAPES, dataset_name
 from bench.errors import UsageError
@@ -12,7 +13,7 @@ from bench.progress import Progress
 from bench.records.run import Run
 from bench.suites import SUITES, attack_of
 from bench.sweep.cells import Cell
-from bench.sweep.job import DATA_SETTINGS, Job, alike, open_feed, open_test_data
+from bench.sweep.job import DATA_SETTINGS, Job, open_feed, open_test_data
 from bench.sweep.spelling import spelling
 from bench.sweep.workers import Allocation
 from bench.training.settings import TrainSettings
@@ -20,11 +21,12 @@ from bench.training.settings import TrainSettings
 if TYPE_CHECKING:
     from bench.data.split import Dataset
 
-_ROBUST_SHARE = 0.6  # what an attack spends depends on what survives it, which nobody knows beforehand
+_ROBUST_SHARE = 0.6  # What an attack spends depends on what survives it, which nobody knows beforehand.
 _VALIDATION_PASSES = 22
-_SECONDS_PER_CELL = 2  # loading, saving and drawing
-_VALUES_PER_CPU_BATCH = 2**17  # on a CPU, a larger batch costs the same per example
-# Classes, training and test images, so that a dry run downloads nothing.
+SECONDS_TO_START = 5  # A worker has to import torch.
+_SECONDS_PER_CELL = 2  # Loading and saving take this long.
+_VALUES_PER_CPU_BATCH = 2**17  # On a CPU, a larger batch costs the same per example.
+# With these counts of classes, training images and test images, a dry run needs no download.
 _DOWNLOADS = {
     "cifar10": (10, 50_000, 10_000),
     "cifar100": (100, 50_000, 10_000),
@@ -55,37 +57,47 @@ def examples_of(cell: Cell, *, download: bool) -> Examples:
     return Examples(feed.dataset, len(feed.dataset.train or ()), len(open_test_data(cell, feed)))
 
 
-def estimate(jobs: Sequence[Job], allocation: Allocation, progress: Progress) -> dict[Cell, Cost]:
-    """Of the work that is left. A cost is None where the data is missing."""
-    evaluates = {job.cell: job.evaluates for job in jobs}
-    costs = dict.fromkeys(evaluates, Cost(None, None))
-    for sharing_data in alike(evaluates, DATA_SETTINGS):
+class Estimator:
+    """It opens each data set and times each network once, however often it is asked."""
+
+    def __init__(self, allocation: Allocation, progress: Progress) -> None:
+        self._allocation, self._progress = allocation, progress
+        self._examples: dict[tuple[Any, ...], Examples | None] = {}
+        self._paces: dict[tuple[Any, ...], float] = {}
+
+    def cost(self, job: Job) -> Cost:
+        """Return the cost of what is left of the job. It is unknown where the data is missing."""
+        cell, training = job.cell, job.cell.training
+        data = tuple(getattr(training, name) for name in DATA_SETTINGS)
+        if data not in self._examples:
+            self._examples[data] = self._examples_if_there(cell)
+        if not (examples := self._examples[data]):
+            return Cost(None, None)
+        if (network := (*data, training.arch, training.batch_size)) not in self._paces:
+            self._paces[network] = _seconds_per_pass(training, examples.dataset, self._allocation)
+        done = len(Run(cell.folder).history()) if any(cell.folder.glob("*.safetensors")) else 0
+        passes = (training.epochs - done) * epoch_passes(training, examples.train)
+        passes += _evaluation_passes(cell, examples) if job.evaluates else 0
+        return Cost(round(passes), round(passes * self._paces[network] + _SECONDS_PER_CELL, 1))
+
+    def on_the_clock(self, jobs: Sequence[Job]) -> float | None:
+        """Return the seconds that the jobs take side by side. Workers that share a GPU take turns on it."""
+        costs = [self.cost(job).estimated_seconds for job in jobs]
+        seconds = [cost for cost in costs if cost is not None]
+        gpus = self._allocation.gpus
+        lanes = len(gpus if self._allocation.device == "cpu" else set(gpus))
+        return round(max([*seconds, sum(seconds) / lanes]), 1) if len(seconds) == len(costs) else None
+
+    def _examples_if_there(self, cell: Cell) -> Examples | None:
         try:
-            examples = examples_of(sharing_data[0], download=False)
+            return examples_of(cell, download=False)
         except UsageError as error:
-            progress.note(f"No estimate without the data. {error}")
-            continue
-        for cells in alike(sharing_data, ["arch", "batch_size"]):
-            pace = _seconds_per_pass(cells[0].training, examples.dataset, allocation)
-            for cell in cells:
-                done = len(Run(cell.folder).history()) if any(cell.folder.glob("*.safetensors")) else 0
-                passes = (cell.training.epochs - done) * epoch_passes(cell.training, examples.train)
-                passes += _evaluation_passes(cell, examples) if evaluates[cell] else 0
-                costs[cell] = Cost(round(passes), round(passes * pace + _SECONDS_PER_CELL, 1))
-    return costs
-
-
-def total(costs: Sequence[Cost], allocation: Allocation) -> Cost:
-    """On the clock. Workers that share a GPU take turns on it."""
-    if any(cost.passes is None for cost in costs):
-        return Cost(None, None)
-    lanes = len(allocation.gpus if allocation.device == "cpu" else set(allocation.gpus))
-    seconds = [cost.estimated_seconds or 0 for cost in costs]
-    return Cost(sum(cost.passes or 0 for cost in costs), round(max([*seconds, sum(seconds) / lanes]), 1))
+            self._progress.note(f"No estimate without the data. {error}")
+            return None
 
 
 def epoch_passes(settings: TrainSettings, examples: int) -> float:
-    """On average over the run, given the size of the whole training set."""
+    """Return the passes of an average epoch, given the size of the whole training set."""
     examples = min(examples, settings.train_size or examples)
     held_out = min(examples, settings.held_out(examples))
     validation = (_VALIDATION_PASSES if settings.eps else 1) * (2 if settings.ema else 1)
@@ -93,7 +105,7 @@ def epoch_passes(settings: TrainSettings, examples: int) -> float:
 
 
 def relative_cost(settings: TrainSettings) -> tuple[str, float]:
-    """A name for the cells that take equally long for a pass, and the passes of an epoch if the data were CIFAR."""
+    """Return a name for the cells whose passes take equally long, and an epoch's passes if the data were CIFAR."""
     names = spelling(settings)
     return f"{names['data']} {names['arch'] or names['init']}", round(epoch_passes(settings, 50_000))
 
@@ -111,12 +123,12 @@ def _evaluation_passes(cell: Cell, examples: Examples) -> float:
     given = {"autoattack": min(count, settings.autoattack_n or count)}
     suite = sum(attack_of(name).passes * given.get(name, count) for name in SUITES[settings.suite])
     added = pgd20 * len(settings.attack) + (2 * settings.steps + 2 if settings.steps else 0)
-    last_checkpoint = 0 if cell.trial else pgd20 * count
+    last_checkpoint = pgd20 * count if "pgd20" in SUITES[settings.suite] and not cell.trial else 0
     return count + _ROBUST_SHARE * (suite + added * count) + last_checkpoint
 
 
 def _seconds_per_pass(settings: TrainSettings, dataset: Dataset, allocation: Allocation) -> float:
-    """Of an attack's step on made-up examples, which is what training and evaluation mostly consist of."""
+    """Time an attack's step on made-up examples, which is what training and evaluation mostly consist of."""
     import torch
 
     from bench.hardware.devices import own_random_state
@@ -133,10 +145,10 @@ def _seconds_per_pass(settings: TrainSettings, dataset: Dataset, allocation: All
         threads, times = torch.get_num_threads(), list[float]()
         torch.set_num_threads(allocation.threads)
         try:
-            while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 0.3):  # the first only warms up
+            while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 0.3):  # The first only warms up.
                 began = time.perf_counter()
                 torch.autograd.grad(model(x).sum(), x)[0].sum().item()
                 times.append(time.perf_counter() - began)
         finally:
             torch.set_num_threads(threads)
-    return min(times[1:]) / (2 * len(x))
+    return median(times[1:]) / (2 * len(x))

@@ -13,7 +13,7 @@ class NarrowingTable:
         self._note, self._width = progress.note, max(map(len, ["Side", *names]))
         self._reach = 0.0  # The points at the ends of the plot. The first interval sets them for all.
 
-    def add(self, comparison: Comparison, next_step: str | None) -> None:
+    def add(self, name: str, comparison: Comparison, next_step: str | None) -> None:
         """Print one line. It ends with what the next round does for this pair, or else with the verdict."""
         if not self._reach:
             self._reach = max(1e-9, -comparison.low, comparison.high)
@@ -21,7 +21,7 @@ class NarrowingTable:
         interval = f"{comparison.low:+6.2f} to {comparison.high:+6.2f}"
         figures = f"{comparison.seeds:5}  {comparison.difference:+6.2f}  {interval}"
         ending = next_step or (comparison.verdict if comparison.decided or comparison.blocked else "open")
-        self._note(f"{comparison.name:{self._width}}  {figures}  {self._plot(comparison)}  {ending}")
+        self._note(f"{name:{self._width}}  {figures}  {self._plot(comparison)}  {ending}")
 
     def _plot(self, comparison: Comparison) -> str:
         low, zero, mean, high = map(self._place, (comparison.low, 0, comparison.difference, comparison.high))

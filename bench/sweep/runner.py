@@ -16,7 +16,8 @@ from bench.progress import Progress
 from bench.records.identity import defining
 from bench.settings import by_field_name
 from bench.sweep.cells import Cell, reinstate
-from bench.sweep.estimate import Cost, estimate, relative_cost, total
+from bench.sweep.estimate import SECONDS_TO_START, Cost, Estimator, relative_cost
+from bench.sweep.forecast import Forecast
 from bench.sweep.job import Failure, Job, preflight
 from bench.sweep.slurm import Slurm
 from bench.sweep.spec import Spec, whole_number
@@ -84,13 +85,22 @@ class Runner:
         self.failures: dict[Cell, Failure] = {}
         self._forgiven: set[Cell] = set()
         self._checked: set[Cell] = set()
-        self._count = whole_number("--workers", spec.workers if workers is None else workers, 1)
+        self.forecast: Forecast | None = None
+        workers = spec.workers if workers is None else workers
+        self._count = None if workers is None else whole_number("--workers", workers, 1)
+        self._side_by_side = len(spec.sides) or 1  # A contest has at least a run of each side in every batch.
         self._device, self._stack = layered(spec.train).get("device"), ExitStack()
 
     @cached_property
     def allocation(self) -> Allocation:
         """How this machine is shared among workers. With a cluster it only serves to estimate."""
-        return allocate(None if self.cluster and self._device != "cpu" else self._device, self._count)
+        return allocate(
+            None if self.cluster and self._device != "cpu" else self._device, self._count, self._side_by_side
+        )
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        return Estimator(self.allocation, self.progress)
 
     @cached_property
     def _workers(self) -> Workers:
@@ -108,9 +118,13 @@ class Runner:
 
     def preview(self, jobs: Sequence[Job]) -> SweepReport:
         left = [job for job in jobs if not job.is_done()]
-        costs = estimate(left, self.allocation, self.progress) if left else {}
+        costs = {job.cell: self.estimator.cost(job) for job in left}
         cells = [replace(self.report(job.cell), **costs.get(job.cell, Cost(0, 0))._asdict()) for job in jobs]
-        return SweepReport(self.out, cells, None, *(total(list(costs.values()), self.allocation) if left else (0, 0)))
+        if not left:
+            return SweepReport(self.out, cells, None, 0, 0)
+        if (seconds := self.estimator.on_the_clock(left)) is None:
+            return SweepReport(self.out, cells)
+        return SweepReport(self.out, cells, None, sum(cell.passes or 0 for cell in cells), seconds + SECONDS_TO_START)
 
     @contextmanager
     def working(self, left: Sequence[Job]) -> Iterator[None]:
@@ -122,7 +136,7 @@ class Runner:
                 if self.cluster:
                     self.cluster.check()
                 else:
-                    allocate(self._device, self._count)  # This refuses a device that is not here.
+                    allocate(self._device, 1)  # This refuses a device that is not here.
                 preflight([job.cell for job in left], self.progress)
             if not existed:  # Locking after them means that a mistake leaves no folder.
                 stack.enter_context(locked(self.out))
@@ -141,8 +155,12 @@ class Runner:
                 reinstate(job.cell.folder)
         if not (jobs := self._left(jobs)):
             return
-        for job in [*jobs, *self._left(planned)]:
+        later = [job for job in self._left(planned) if job not in jobs]
+        for job in [*jobs, *later]:
             clear_status(job.cell.folder)
+        estimate = self.forecast.seconds_for(jobs) if self.forecast else 0
+        if self.forecast:  # With the longest first, no worker is left to finish alone.
+            jobs.sort(key=lambda job: -(self.estimator.cost(job).estimated_seconds or 0))
         place = self.cluster or self._workers
         self.publish(planned, 1 if self.cluster else self._workers.lanes)
         if not label:
@@ -160,6 +178,8 @@ class Runner:
                 if not label or job.cell in self.failures:
                     self.progress.note(f"{count:>{len(str(len(jobs)))}}/{len(jobs)} {self.report(job.cell)}")
                 advance(1)
+        if self.forecast:
+            self.forecast.correct(estimate, later)
 
     def _left(self, jobs: Sequence[Job]) -> list[Job]:
         return [job for job in jobs if job.cell not in self.failures and not job.is_done()]

@@ -8,7 +8,7 @@ from bench.settings import spelled
 from bench.sweep.job import Job
 from bench.sweep.runner import Runner
 from bench.sweep.sides import Side
-from bench.tuner.tuning import Pair, Proposal, next_budget, next_trials, usual_budget
+from bench.tuner.tuning import Pair, Proposal, greatest_budget, next_budget, next_trials, usual_budget
 from bench.wording import counted
 
 
@@ -85,6 +85,17 @@ class Search:
             if side.tuned and not side.chosen and (side.lists_its_trials or diverged[0]):
                 self.failures.setdefault(name, "Every trial of its search failed or diverged.")
 
+    def further_trials(self) -> list[Job]:
+        """List a stand-in for each trial that the budgets could still grow by."""
+        return [
+            self.sides[name].trial_stand_in(number + 1)
+            for group in self._groups
+            if self._grown(group)
+            for name in group.names
+            if self.sides[name].tuned
+            for number in range(group.budget, greatest_budget(group.usual))
+        ]
+
     def can_grow(self, name: str) -> bool:
         return any(self._grown(group) for group in self._groups if name in group.names)
 
@@ -144,3 +155,5 @@ class Search:
         for name, batch in batches.items():
             side = self.sides[name]
             side.tuning.trials += [Trial(point, side.score(point), origin) for point, origin in batch]
+            if side.lists_its_trials:  # A resumed search then stores the same record as an unbroken one.
+                side.tuning.trials.sort(key=lambda trial: side.plan.opening.index((trial.settings, "listed")))

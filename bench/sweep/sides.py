@@ -10,6 +10,7 @@ from typing import Any
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
 from bench.records.tuning import SearchInfo, Trial
+from bench.suites import VERDICT_SUITE
 from bench.sweep.cell_maker import CellMaker
 from bench.sweep.cells import Cell, record_search, reinstate, stored_search, withdraw
 from bench.sweep.job import Job
@@ -140,7 +141,7 @@ class Side:
         if not self._held_out:
             return Job(cell, evaluates=False)
         asked = self._under_threat_of(self.attacked_as or self.settings, cell).evaluation
-        suite = "pgd" if asked.suite == "pgd" else "fast"  # The fast attack finds what AutoAttack does.
+        suite = "pgd" if asked.suite == "pgd" else VERDICT_SUITE  # The fast attack finds what AutoAttack does.
         kept = {name: getattr(asked, name) for name in _READ_BY_A_TRIAL}
         return Job(replace(cell, evaluation=EvalSettings(**kept, suite=suite, n=self._held_out.images)), evaluates=True)
 

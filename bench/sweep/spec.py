@@ -26,6 +26,7 @@ Point = dict[str, Any]
 
 TRAINING_OVERRIDES = ("data", "data_dir", "arch", "epochs", "train_size", "device", "plain", "trust_code")
 EVALUATION_OVERRIDES = ("suite", "n", "autoattack_n")
+REPEATED = ("data", "arch")  # A contest can ask its question on several of each.
 FILTERS = ("method", "outer", "norm")
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -74,13 +75,16 @@ class Spec:
     search: SearchSpec = field(default_factory=SearchSpec)
     evaluation: Point = field(default_factory=dict)
     slurm: dict[str, Any] = field(default_factory=dict)
-    workers: Any = 1
+    workers: Any = None
     baseline: str | None = None
     planned: list[tuple[str, str]] = field(default_factory=list)  # Each is a row and its baseline, in words.
     names: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     versus: VersusSettings | None = None  # With it, the planned pairs are settled as by `bench versus`.
     sides: dict[str, Point] = field(default_factory=dict)  # By their words, the settings of a contest's sides.
+    ablation: dict[str, str] = field(default_factory=dict)  # By the part that it lacks, a side as it was asked.
+    asked: dict[str, str] = field(default_factory=dict)  # By a side that is repeated, the side as it was asked.
+    conditions: dict[str, Point] = field(default_factory=dict)  # By a side that is repeated, its data and network.
 
 
 @dataclass
@@ -206,14 +210,14 @@ def _spec(name: str, content: dict[str, Any], paths: _Paths) -> Spec:
         if any(len(corners(asked).get(key, ())) > 1 for asked in [search.axes, *search.rows.values()])
     ]
     slurm = _table("slurm", content.get("slurm", {}), None)
-    planned, workers = _pairs(content.get("planned", [])), content.get("workers", 1)
+    planned, workers = _pairs(content.get("planned", [])), content.get("workers")
     spec = Spec(name, train, grids, search, evaluation, slurm, workers, baseline, planned, names, warnings)
     if "versus" not in content:
         return spec
-    if tables or search.recipe or search.trials or not planned:
+    if len(grids) > 1 or grids[0].keys() - set(REPEATED) or search.recipe or search.trials or not planned:
         raise UsageError(
             '[versus] needs its pairs above the first heading, as in planned = [["at engm", "at"]]. '
-            "They take the place of [grid], and [search] holds only ranges."
+            "[grid] may then list only data and arch, and [search] holds only ranges."
         )
     sides = {words: paths.located(row_words(words).settings()) for pair in planned for words in reversed(pair)}
     return replace(spec, versus=parse_settings(VersusSettings, _table("versus", content["versus"], None)), sides=sides)

@@ -12,9 +12,11 @@ from bench.progress import SILENT, Progress
 from bench.records.identity import incidental
 from bench.row_words import row_words
 from bench.settings import by_field_name, flag, parse_settings
+from bench.suites import VERDICT_SUITE
 from bench.sweep.cell_maker import CellMaker, refuse_too_many
 from bench.sweep.contest import Contest
 from bench.sweep.planning import asked_of, having, plan_tuning, refuse_unused_words
+from bench.sweep.questions import ablated, listed_conditions, repeated_on_each
 from bench.sweep.ranges import combinations, corners
 from bench.sweep.runner import Runner, SweepReport
 from bench.sweep.search import Search
@@ -44,6 +46,7 @@ def versus(
     *others: Words,
     out: Path | str | None = None,
     tune: Mapping[str, Sequence[Any] | str] | None = None,
+    ablate: Sequence[str] | str = (),
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
     progress: Progress = SILENT,
@@ -51,36 +54,48 @@ def versus(
 ) -> ComparisonReport:
     """Hold each of `others` against `baseline`. A side is words, or your loss. The keywords are `bench versus`'s flags.
 
-    `tune` gives a setting a list of values, or a range such as "0.1:10". If a run fails, the other sides are settled
-    first, and then this raises `RunError`.
+    `tune` gives a setting a list of values, or a range such as "0.1:10". `ablate` holds the one side against itself
+    with each of these parts switched off. If a run fails, the other sides are settled first, and then this raises
+    `RunError`.
     """
-    spec = versus_spec([baseline, *others], tune or {}, given)
+    spec = versus_spec([baseline, *others], tune or {}, given, [ablate] if isinstance(ablate, str) else ablate)
     report = settle(spec, Runner(spec, out, workers, slurm, progress))
     if report.failed or not report.versus:
         raise RunError(listing([f"{cell.name} failed: {cell.error}" for cell in report.failed], 3))
     return report.versus
 
 
-def versus_spec(sides: Sequence[Words], tune: Mapping[str, Any], given: Mapping[str, Any]) -> Spec:
+def versus_spec(
+    sides: Sequence[Words], tune: Mapping[str, Any], given: Mapping[str, Any], ablate: Sequence[str] = ()
+) -> Spec:
     """Describe the command as a sweep's file with a [versus] table would. The first side is the baseline."""
     train = {name: value for name, value in by_field_name(given).items() if value is not None}
     contest = {field.name: train.pop(field.name, None) for field in fields(VersusSettings)}
-    evaluation = {"suite": "fast"} | {name: train.pop(name) for name in EVALUATION_OVERRIDES if name in train}
+    evaluation = {"suite": VERDICT_SUITE} | {name: train.pop(name) for name in EVALUATION_OVERRIDES if name in train}
     named = dict(map(_name_and_settings, sides))
-    if len(named) < max(2, len(sides)):
-        raise UsageError("Give a baseline, and at least one other side. Each is named once.")
-    baseline, *others = named
-    data = Path(str(layered(train).get("data", TrainSettings.data))).stem
-    words = [Path(word).name.replace(".py:", "-") for side in named for word in ["vs", *side.split()]]
+    if ablate and len(sides) > 1:
+        raise UsageError("An ablation takes one side, the full method, and holds it against itself without each part.")
+    baseline = next(iter(named))
+    lacking = ablated(baseline, named[baseline], ablate)
+    named |= dict(lacking.values())
+    if len(named) < max(2, len(sides) + len(ablate)):
+        raise UsageError("Give a baseline, and at least one other side or part to --ablate. Each is named once.")
+    others, conditions = list(named)[1:], listed_conditions(train)
+    data = conditions.get("data") or [layered(train).get("data", TrainSettings.data)]
+    words = (f"{baseline} ablation" if ablate else " vs ".join(named)).split()
     return Spec(
-        safe_name([data, *words[1:]]),
-        train,
+        safe_name(
+            [*(Path(str(name)).stem for name in data), *(Path(word).name.replace(".py:", "-") for word in words)]
+        ),
+        {name: value for name, value in train.items() if name not in conditions},
+        [conditions],
         search=SearchSpec({name: searched_values(name, values) for name, values in by_field_name(tune).items()}),
         evaluation=evaluation,
         baseline=baseline,
         planned=[(other, baseline) for other in others],
         versus=parse_settings(VersusSettings, contest),
         sides=named,
+        ablation={part: name for part, (name, _) in lacking.items()},
     )
 
 
@@ -94,13 +109,16 @@ def settle(
     spec: Spec, runner: Runner, only: Mapping[str, list[Any]] | None = None, *, dry_run: bool = False
 ) -> SweepReport:
     """Settle the planned pairs. `only` keeps those whose sides have, for each of its settings, one of its values."""
-    assert spec.versus
     _refuse_unshared_settings(spec)
+    spec = repeated_on_each(spec)
+    assert spec.versus
     refuse_too_many(len(spec.sides) * (spec.versus.max_seeds + (spec.versus.trials or 0)))
     maker = CellMaker(spec, runner.out)
     seeds = spec.grids[0].get("seed") or range(spec.versus.max_seeds)  # `bench sweep --seeds` puts them in the grid.
     seeds = list(dict.fromkeys(parse_settings(TrainSettings, {"seed": seed}).seed for seed in seeds))
-    sides = {name: Side(maker, words, seeds, attacked_as={}) for name, words in spec.sides.items()}
+    sides = {
+        name: Side(maker, words, seeds, attacked_as=spec.conditions.get(name, {})) for name, words in spec.sides.items()
+    }
     _refuse_unread_settings(spec, maker, sides)
 
     plan_tuning(spec, list(sides.values()), spec.versus.trials, download=not dry_run)

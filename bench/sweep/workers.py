@@ -28,8 +28,11 @@ class Allocation:
     threads: int  # Each worker has this many.
 
 
-def allocate(device: str | None, workers: int) -> Allocation:
+def allocate(device: str | None, workers: int | None, side_by_side: int = 1) -> Allocation:
     """Place `workers` on each GPU, or on the CPU, but no more than there are cores.
+
+    Without a number, a GPU gets one. A CPU gets one for each run that can always go `side_by_side`, because two runs
+    on a thread each end sooner than two in turn on both.
 
     The threads do not depend on how many cells are left, so that a resumed sweep computes what an unbroken one does.
     """
@@ -44,6 +47,7 @@ def allocate(device: str | None, workers: int) -> Allocation:
         # A worker's CUDA_VISIBLE_DEVICES replaces ours, and does not index into it.
         count, ours = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
         visible = [name.strip() for name in ours.split(",")][:count] if ours else list(map(str, range(count)))
+    workers = workers or (min(side_by_side, torch.get_num_threads()) if chosen.type == "cpu" else 1)
     gpus = [*visible] * min(workers, max(1, cores // len(visible)))
     return Allocation(str(chosen), gpus, max(1, min(cores, torch.get_num_threads()) // len(gpus)))
 
@@ -115,7 +119,7 @@ class _Worker:
         if status["task"] != self._task:
             self._bar.close()
             self._task, self._done = status["task"], status["task_done"]
-            bar = progress.task(f"{job.cell.name}: {self._task}", status["task_total"], self._done)
+            bar = progress.task(f"{job.cell.short_name}: {self._task}", status["task_total"], self._done)
             self._advance = self._bar.enter_context(bar)
         self._advance(status["task_done"] - self._done)
         self._done = status["task_done"]

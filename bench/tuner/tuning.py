@@ -22,9 +22,13 @@ def usual_budget(settings: int) -> int:
     return 4 + 4 * settings
 
 
+def greatest_budget(usual: int) -> int:
+    return _MOST_GROWTH * usual
+
+
 def next_budget(budget: int, usual: int) -> int | None:
     """Return the budget of a further round of tuning, or None if there have been enough."""
-    most = _MOST_GROWTH * usual
+    most = greatest_budget(usual)
     return min(math.ceil(_GROWTH * budget), most) if budget < most else None
 
 

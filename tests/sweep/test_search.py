@@ -114,9 +114,11 @@ def test_a_row_without_one_sound_trial_fails(data, performed):
 def test_without_a_seed_of_its_own_every_candidate_is_trained_on_every_seed(data, performed):
     sweep = write_sweep("s.toml", data, "[grid]\neps = 0\nepochs = 6\nseed = [0, 1]\n[search]\nlr = [1e-9, 0.05]")
     report = run_sweep(sweep)
-    assert [(cell.settings["lr"], cell.state) for cell in report.cells] == [(1e-9, "trained"), (0.05, "finished")] * 2
+    assert [(cell.settings["lr"], cell.state) for cell in report.cells] == [(1e-9, "trained")] * 2 + [
+        (0.05, "finished")
+    ] * 2
     assert ranked(report.out) == [(0.05, 0), (0.05, 1)]
-    assert json.loads(Run(report.out / report.cells[1].name).search_path.read_bytes())["seeds"] == [0, 1]
+    assert json.loads(Run(report.out / report.cells[-1].name).search_path.read_bytes())["seeds"] == [0, 1]
 
     performed.clear()
     assert run_sweep(sweep).cells == report.cells

@@ -1,8 +1,10 @@
 import json
+import math
 import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,14 +20,18 @@ from bench.records.store import read_results
 from bench.settings import command_line
 from bench.sweep.cell_maker import CellMaker
 from bench.sweep.cells import Cell
+from bench.sweep.estimate import SECONDS_TO_START
+from bench.sweep.forecast import Forecast
 from bench.sweep.job import Job, _never_seen
 from bench.sweep.planning import asked_of
+from bench.sweep.questions import repeated_on_each
 from bench.sweep.sides import HeldOut, Side
+from bench.sweep.spelling import differing_settings
 from bench.sweep.sweeping import run_sweep
 from bench.sweep.versus import versus, versus_spec
 from bench.training.feed import Feed
 from bench.tuner.fit import Fit
-from tests.sweep.helpers import METHODS, Notes, contents, run_in_this_process
+from tests.sweep.helpers import METHODS, Notes, contents, run_in_this_process, write_data
 
 SMALL = {"arch": "fc-a", "epochs": 2, "batch_size": 16, "steps": 1, "eps": 0.1, "suite": "pgd", "device": "cpu"}
 TOO_SLOW = "at lr=0.002 weight-decay=0"
@@ -49,6 +55,8 @@ ON_DIGITS = SMALL | {"train_size": 200, "val_size": 16, "n": 100, "eps": 0.3}
         (["at", "trades"], {"tune": {"seed": [1, 2]}}, "cannot be tuned"),
         (["at", "trades"], {"tune": {"method.share": [1, 2]}}, "has none"),
         (["at", f"{METHODS}:absent"], {}, "absent"),
+        (["at", "trades"], {"ablate": "engm"}, "takes one side"),
+        (["at"], {"ablate": "awp-gamma"}, "one recipe|no use"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(sides, given, message, data, nothing_runs):
@@ -217,7 +225,7 @@ def test_a_dry_run_lists_the_most_that_it_may_run(data, nothing_runs, capsys):
 def scored(monkeypatch):
     """Trials cost nothing, and score as this says: 60 at a rate of 0.3, and less to either side."""
     monkeypatch.setattr(Job, "is_done", lambda job, real=Job.is_done: job.cell.trial or real(job))
-    monkeypatch.setattr(Cell, "held_out_accuracy", lambda cell: 60 - 8 * abs(np.log(cell.training.lr / 0.3)))
+    monkeypatch.setattr(Cell, "held_out_accuracy", lambda cell: 60 - 8 * abs(math.log(cell.training.lr / 0.3)))
 
 
 def test_a_round_goes_to_trials_where_tuning_is_the_doubt(scored, performed, monkeypatch):
@@ -241,3 +249,51 @@ def test_a_budget_that_the_user_set_stays_and_the_advice_is_to_raise_it(scored, 
     assert main(["versus", "at", "trades", *flags(ON_DIGITS), "--trials", "4", "--max-seeds", "3"]) == 0
     assert {result.training.search.trials for result in read_results([Path("runs")])} == {4}
     assert "--trials 8" in capsys.readouterr().out.partition("Next: ")[2]
+
+
+def test_one_question_is_tuned_and_settled_on_each_data_set_and_network(data, performed):
+    other, notes = write_data(Path("more, bars.npz"), seed=1), Notes()
+    given = SMALL | {"data": [data, other], "arch": "fc-a,fc-b", "trials": 1, "max_seeds": 3, "epochs": 1, "n": 8}
+    report = versus("at", "natural", out="out", progress=notes, **given)
+    assert len(performed) == 2 * 2 * 2 * 3 and len(report.comparisons) == 4
+    for comparison in report.comparisons:
+        ours, theirs = (row.checkpoints[0].training.settings for row in (comparison.row, comparison.control))
+        assert (ours["method"], theirs["method"]) == ("natural", "at")
+        assert (ours["data"], ours["arch"]) == (theirs["data"], theirs["arch"])
+    assert study_in(Path("out")).chances == 4
+    assert "natural on more, bars.npz, fc-b" in notes.text
+
+
+def test_each_data_set_keeps_its_own_usual_radius():
+    spec = repeated_on_each(versus_spec(["at", "trades"], {}, {"data": "cifar10,mnist", "norm": "linf"}))
+    maker = CellMaker(spec, Path("out"))
+    runs = [Side(maker, words, [0], spec.conditions[name]).run(0) for name, words in spec.sides.items()]
+    assert [(run.training.eps, run.evaluation.eps) for run in runs] == [(8 / 255, None)] * 2 + [(0.3, None)] * 2
+
+
+@pytest.mark.parametrize("full", [f"{METHODS}:bounded engm share=0.4", f"{METHODS}:bounded:share=0.4 engm"])
+def test_an_ablation_switches_off_one_part_at_a_time(full):
+    spec = versus_spec([full], {}, {"augment": "flip"}, ["share", "msgd", "augment=none", "at"])
+    maker = CellMaker(spec, Path("out"))
+    whole, *lacking = (maker.settings(words) for words in spec.sides.values())
+    assert [differing_settings(whole, side) for side in lacking] == [
+        {"method.share"},
+        {"outer", "alpha"},
+        {"augment"},
+        {"method", "method.share"},
+    ]
+    assert spec.planned == [(side, full) for side in spec.ablation.values()]
+    assert spec.ablation["share"] == f"{full} without share"
+
+
+def test_the_estimate_is_corrected_by_the_pace_so_far(monkeypatch):
+    clock, notes = [0.0], Notes()
+    monkeypatch.setattr("bench.sweep.forecast.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    ten_seconds_each = SimpleNamespace(on_the_clock=lambda jobs: 10 * len(jobs))
+    forecast = Forecast(ten_seconds_each, SECONDS_TO_START + 100, notes)
+    clock[0] = SECONDS_TO_START + 20
+    forecast.correct(20, ["job"] * 8)
+    assert not notes.text
+    clock[0] = 3 * (SECONDS_TO_START + 40)
+    forecast.correct(20, ["job"] * 6)
+    assert "in about 3.0 min" in notes.text

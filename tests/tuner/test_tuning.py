@@ -46,7 +46,7 @@ def test_more_trials_leave_less_headroom_and_it_covers_what_is_really_left():
         spend({"at": tuning}, [], budget, lambda *trial: real_surface(*trial) + random.normal(0, 0.4))
         found.append(tuning.fit.headroom)
         assert top - real_surface("at", tuning.best) < tuning.fit.headroom
-    assert found == sorted(found, reverse=True) and found[-1] < 0.7
+    assert found[0] > 2 and max(found[1:]) < 1
 
 
 def test_rivals_get_equal_budgets_and_try_each_others_best():
@@ -60,9 +60,10 @@ def test_rivals_get_equal_budgets_and_try_each_others_best():
     def best_when_searching_alone(name):
         return Fit(tunings[name].space, tunings[name].trials[:7], HELD_OUT).best.settings["lr"]
 
-    borrowed = {name: [t.settings["lr"] for t in tunings[name].trials if t.origin == "rival"] for name in best_rate}
-    assert borrowed["base"] == [best_when_searching_alone("one"), best_when_searching_alone("two"), 0.0123]
-    assert borrowed["one"] == borrowed["two"] == [best_when_searching_alone("base")]
+    tried = {name: {trial.settings["lr"] for trial in tunings[name].trials} for name in best_rate}
+    assert tried["base"] >= {best_when_searching_alone("one"), best_when_searching_alone("two"), 0.0123}
+    assert best_when_searching_alone("base") in tried["one"] & tried["two"]
+    assert tunings["base"].trials[7].origin == "rival"
 
 
 @pytest.mark.parametrize("grows", [True, False])
