@@ -73,6 +73,7 @@ class Study:
     runs: dict[str, list[str]] = field(default_factory=dict)  # The names of the runs that some words stand for.
     looks: list[int] = field(default_factory=lambda: list(_LOOKS))  # The numbers of seeds at which it compares.
     gap: Annotated[float, msgspec.Meta(ge=0, le=100)] = 1.0  # The least difference that matters, in points.
+    balanced: bool = False  # Whether the planned verdicts are about the mean over classes.
     ablation: dict[str, str] = field(default_factory=dict)  # By the part that it lacks, the side as it was asked.
     # Where one question is asked on several data sets or networks, each side has a row for each of them.
     asked: dict[str, str] = field(default_factory=dict)  # By row, the side that it repeats.

@@ -42,7 +42,7 @@ def plan_tuning(spec: Spec, sides: Sequence[Side], trials: int | None, *, downlo
 
 
 def _held_out(side: Side, download: bool) -> HeldOut:
-    cell = side.run_stand_in(side.seeds[0])
+    cell = side.untuned_stand_in()
     with suppress(*([] if download else [UsageError])):  # A dry run goes on without the data.
         examples = examples_of(cell, download=download)
         return HeldOut.of(examples.train, min(examples.test, cell.evaluation.n or examples.test))

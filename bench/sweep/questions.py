@@ -17,7 +17,8 @@ from bench.training.lists import items_of
 def ablated(name: str, full: Point, parts: Sequence[str]) -> dict[str, tuple[str, Point]]:
     """For each part, return the name and the settings of the side that lacks it.
 
-    A part is words that replace the full method's, such as `msgd` or `augment=none`. A setting's name alone sets it to 0.
+    A part is words that replace the full method's, such as `msgd` or `augment=none`. A setting's name alone
+    sets it to 0.
     """
     sides = {}
     for part in parts:

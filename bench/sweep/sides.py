@@ -165,6 +165,10 @@ class Side:
         cell = self._maker.stand_in(self.words | {"seed": seed}, self.plan.typed(first), "-tuned")
         return self._under_threat_of(self.attacked_as, cell)
 
+    def untuned_stand_in(self) -> Cell:
+        """Return a cell with this side's data. It reserves no folder, whose name would lack the tuned settings."""
+        return self._maker.stand_in(self.words | {"seed": self.seeds[0]}, {}, "")
+
     def stored_seeds(self) -> list[int]:
         """Return the seeds at the chosen setting that the folder holds, which an earlier command may have added."""
         chosen = self.run(self.seeds[0]).training

@@ -162,7 +162,9 @@ def test_unequal_budgets_are_named_and_one_key_evens_them(budget, trials, warned
     assert ("put trials = 2 under [search]" in notes.text) == warned
 
 
-TUNER = "[grid]\nmethod = ['at', 'trades']\nseed = [0, 1]\n[search]\ntrials = 4\n"
+TUNER = (
+    "[grid]\narch = 'fc-a'\nepochs = 4\neps = 0.05\nmethod = ['at', 'trades']\nseed = [0, 1]\n[search]\ntrials = 4\n"
+)
 
 
 def test_a_search_with_a_budget_tunes_what_matters_and_its_results_alone_show_it_done(data, performed):

@@ -152,10 +152,10 @@ def test_each_side_is_one_row_and_stops_once_more_seeds_cannot_help(settled):
         ("trades", "at", "not distinguishable", 5, False),
     ]
     trials = [job.cell.training.method for job in performed if job.cell.trial]
-    assert trials.count("at") == trials.count("trades") == 3  # The baseline has two rivals whose best it tries.
+    assert trials.count("at") == trials.count("trades") == 2
     assert len(read_results([out])) == 5 + 3 + 5 == len(performed) - len(trials)
     assert notes.index("may take") < notes.index("too small for --gap 1") < notes.index("held-out")
-    assert [line.split()[1] for line in notes.splitlines() if line.startswith("trades ")] == ["3", "5"]
+    assert [line.split()[1] for line in notes.splitlines() if line.startswith("trades  ")] == ["3", "5"]
 
 
 def test_the_same_command_trains_nothing_and_agrees_with_compare_and_the_page(settled, nothing_runs, capsys):
@@ -251,17 +251,24 @@ def test_a_budget_that_the_user_set_stays_and_the_advice_is_to_raise_it(scored, 
     assert "--trials 8" in capsys.readouterr().out.partition("Next: ")[2]
 
 
-def test_one_question_is_tuned_and_settled_on_each_data_set_and_network(data, performed):
+def test_one_question_is_settled_on_each_data_set(data, performed):
     other, notes = write_data(Path("more, bars.npz"), seed=1), Notes()
-    given = SMALL | {"data": [data, other], "arch": "fc-a,fc-b", "trials": 1, "max_seeds": 3, "epochs": 1, "n": 8}
+    given = SMALL | {"data": [data, other], "trials": 1, "max_seeds": 3, "epochs": 1, "n": 4}
     report = versus("at", "natural", out="out", progress=notes, **given)
-    assert len(performed) == 2 * 2 * 2 * 3 and len(report.comparisons) == 4
+    assert len(performed) == 2 * 2 * 3 and len(report.comparisons) == 2
     for comparison in report.comparisons:
         ours, theirs = (row.checkpoints[0].training.settings for row in (comparison.row, comparison.control))
         assert (ours["method"], theirs["method"]) == ("natural", "at")
         assert (ours["data"], ours["arch"]) == (theirs["data"], theirs["arch"])
-    assert study_in(Path("out")).chances == 4
-    assert "natural on more, bars.npz, fc-b" in notes.text
+    assert study_in(Path("out")).chances == 2
+    assert "natural on more, bars.npz" in notes.text
+
+
+def test_each_network_meets_each_data_set():
+    spec = repeated_on_each(versus_spec(["at", "trades"], {}, {"data": "cifar10,mnist", "arch": "fc-a,fc-b"}))
+    assert [[(spec.sides[name]["data"], spec.sides[name]["arch"]) for name in pair] for pair in spec.planned] == [
+        [(data, arch)] * 2 for data in ("cifar10", "mnist") for arch in ("fc-a", "fc-b")
+    ]
 
 
 def test_each_data_set_keeps_its_own_usual_radius():
