@@ -12,6 +12,7 @@ from bench.errors import ResultError, RunError
 from bench.evaluation.settings import EvalSettings
 from bench.files import write_json
 from bench.plugins.hashing import contents
+from bench.records.balance import balanced_score
 from bench.records.identity import defining, identity
 from bench.records.paths import file_name, with_paths
 from bench.records.result import CellRecord, Result
@@ -84,9 +85,11 @@ class Cell:
         digests = self.digests.known()
         self.remember(trained=inputs.trained, evaluated=None, validation=validation, held_out=None, digests=digests)
 
-    def mark_scored(self, inputs: CellRecord, outcomes: str, *, collapsed: bool) -> None:
-        """Keep a trial's outcomes on the held-out images. A model that has `collapsed` gives one answer to all."""
-        self.remember(held_out={"evaluated": inputs.evaluated, "outcomes": outcomes, "collapsed": collapsed})
+    def mark_scored(self, inputs: CellRecord, result: Result) -> None:
+        """Keep a trial's outcomes on the held-out images. A model that has collapsed gives one answer to all."""
+        collapsed = any(flag.code == "collapsed" for flag in result.flags)
+        held_out = {"evaluated": inputs.evaluated, "outcomes": result.outcomes["best_known"], "collapsed": collapsed}
+        self.remember(held_out=held_out | {"labels": result.labels if self.training.balanced else None})
 
     def mark_evaluated(self, inputs: CellRecord, file: Path) -> None:
         """Write the inputs into the result, so that on another machine it alone shows that the cell is done."""
@@ -101,6 +104,8 @@ class Cell:
         """Return this trial's score in percent. A constant answer has none: no attack moves it, but it is no model."""
         if not self.is_scored() or (found := self.note()["held_out"]).get("collapsed"):
             return None
+        if self.training.balanced:
+            return round(balanced_score([found["outcomes"]], found["labels"]).mean, 4)
         return round(100 * str(found["outcomes"]).count("1") / len(found["outcomes"]), 4)
 
     def work(self) -> Work:

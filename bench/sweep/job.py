@@ -109,8 +109,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     began = time.monotonic()
     if cell.trial:
         result = evaluate_held_out(Run(cell.folder), partial(_never_seen, cell), cell.evaluation, progress)
-        collapsed = any(flag.code == "collapsed" for flag in result.flags)
-        cell.mark_scored(inputs, result.outcomes["best_known"], collapsed=collapsed)
+        cell.mark_scored(inputs, result)
         progress.enter("trained", evaluation_seconds=round(time.monotonic() - began, 1))
     else:
         result, path = evaluate_and_store(cell.folder, None, cell.evaluation, progress)
@@ -192,6 +191,9 @@ def open_test_data(cell: Cell, feed: Feed) -> Split:
         test_split=settings.test_split or (None if settings.data else cell.training.test_split),
         class_order=settings.class_order,
         class_names=feed.dataset.class_names,
+        value_range=settings.value_range or feed.dataset.value_range,
+        label_column=settings.label_column,
+        trained_table=feed.dataset.table.to_dict() if feed.dataset.table else None,
         need_train=False,
     ).test
     assert test is not None

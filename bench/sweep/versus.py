@@ -37,6 +37,7 @@ _SHARED = (
     "test_split",
     "image_size",
     "class_order",
+    *("label_column", "fixed", "ignore", "range", "balanced"),
     *incidental(TrainSettings),
 )
 
