@@ -18,6 +18,7 @@ from bench.errors import UsageError
 Array = Tensor | NDArray[Any]
 Range = tuple[float, float] | None  # The user's --range. Without one, the values are pixels.
 _ROUNDING = 1e-6  # Resizing or mixing can leave a pixel this far outside [0, 1].
+_STREAM_THEM = "Save the images as a folder of class folders, which is streamed."
 _LEAST_UNDIVIDED_PEAK = 32  # Normalised pixels stay far below this, and pixels from 0 to 255 exceed it.
 
 
@@ -89,13 +90,10 @@ def checked_examples(x: Array, name: str, value_range: Range = None) -> Tensor:
     return _channels_first(_within(value_range, x, name) if value_range else _pixels(x, name), name)
 
 
-def require_memory(stored_bytes: int, source: Path | str) -> None:
+def require_memory(stored_bytes: int, source: Path | str, advice: str = _STREAM_THEM) -> None:
     needed, free = 2 * stored_bytes, psutil.virtual_memory().available  # Converting or selecting makes one copy.
     if needed > free:
-        raise UsageError(
-            f"{source} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. "
-            "Save the images as a folder of class folders, which is streamed."
-        )
+        raise UsageError(f"{source} needs {needed / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. {advice}")
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -12,6 +12,7 @@ from bench.wording import cause
 
 Sheet = dict[int, list[str]]  # It holds the rows that are not empty by line number. All have one length.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SPECIAL_AT_AN_END = " \0\t\r\n'="
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _CHARACTERS_TO_FIND_THE_DELIMITER = 100_000
 
@@ -30,12 +31,12 @@ def _sheet(rows: Iterable[Sequence[object]]) -> Sheet:
     cleaned = (list(map(cell_text, row)) for row in rows)
     filled = {line: row for line, row in enumerate(cleaned, 1) if any(row)}
     width = max(map(len, filled.values()), default=0)
-    return {line: row + [""] * (width - len(row)) for line, row in filled.items()}
+    return {line: row + [""] * (width - len(row)) if len(row) < width else row for line, row in filled.items()}
 
 
 def cell_text(cell: object) -> str:
     """Strip invisible characters, and the marks by which a spreadsheet keeps a value as text."""
-    if isinstance(cell, str) and cell.isascii() and cell[:1].isalnum() and cell[-1].isalnum():
+    if isinstance(cell, str) and cell.isascii() and cell.strip(_SPECIAL_AT_AN_END) == cell:
         return cell  # Most cells of a large table need nothing done.
     text = unicodedata.normalize("NFC", "" if cell is None else str(cell))
     text = text.replace("\xa0", " ").strip(" \0\t\r\n\u200b\ufeff")

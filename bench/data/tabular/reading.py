@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bench.data.arrays import require_memory
 from bench.data.classes import LabelRules
 from bench.data.columns import rows_by_name, splits_of_rows
-from bench.data.file_names import IMAGE_SUFFIXES
+from bench.data.file_names import IMAGE_SUFFIXES, table_files
 from bench.data.split import Dataset
 from bench.data.split_names import SPLIT_WORDS, SplitRequest, words_in
 from bench.data.tabular.cells import Cells, read_cells
@@ -25,6 +26,7 @@ from bench.wording import counted, listing
 
 ALL_ROWS = "all"  # As --test-split, this makes test data of a whole table.
 _MOST_NUMBERED_CATEGORIES = 20
+_MEMORY_PER_BYTE = 8  # A cell of a few characters becomes a Python string of about 60 bytes.
 Marks = NDArray[np.bool_]
 
 
@@ -39,6 +41,8 @@ class TableOptions:
 
 
 def read_table(path: Path, options: TableOptions, rules: LabelRules, request: SplitRequest) -> Dataset:
+    size = sum(file.stat().st_size for file in (table_files(path) if path.is_dir() else [path]))
+    require_memory(_MEMORY_PER_BYTE * size, path, "Use a sample of its rows, or save it as arrays in an .npz file.")
     return _Reader(path, options, rules, request).dataset()
 
 

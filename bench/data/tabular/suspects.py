@@ -19,15 +19,16 @@ def why_no_feature(title: str, cells: Sequence[str]) -> str | None:
         return "row numbers"
     if is_id_title(title):
         return "an identifier"
-    distinct = set(cells)
     if len(cells) < _FEWEST_ROWS:
         return None
     if not mostly_numbers(cells):
-        is_varied = len(distinct) > min(len(cells) / 2, _MOST_CATEGORIES)
-        return f"text with {len(distinct):,} different values" if is_varied else None
-    if len(distinct) < len(cells) or not all(cell.isdecimal() for cell in distinct):
+        different = len(set(cells))
+        return (
+            f"text with {different:,} different values" if different > min(len(cells) / 2, _MOST_CATEGORIES) else None
+        )
+    if not all(map(str.isdecimal, cells)) or len(set(cells)) < len(cells):
         return None
-    if max(map(int, distinct)) - min(map(int, distinct)) < len(cells):
+    if max(map(int, cells)) - min(map(int, cells)) < len(cells):
         return "row numbers"
     return "an identifier" if _SERIAL_WORDS.intersection(words_in(title)[-1:]) else None
 
