@@ -19,7 +19,7 @@ _DOMINANT_RATIO = 1.5
 def mean_over_classes(correct: Sequence[Hashable], labels: Sequence[Hashable]) -> float:
     """Return the balanced accuracy in percent, given the labels of the correct examples and those of all."""
     right = Counter(correct)
-    return 100 * fmean(right[label] / size for label, size in Counter(labels).items())
+    return fmean(100 * right[label] / size for label, size in Counter(labels).items())
 
 
 def balanced_score(outcomes: Sequence[str], labels: str) -> Score:

@@ -25,7 +25,7 @@ class MovedColumns(Figure):
         return True
 
     def measure(self, measurement: Measurement) -> ResultFields:
-        """Under ℓ∞ nearly every column moves by the whole radius, so also measure how much each move matters.
+        """Under ℓ∞ nearly every column moves about as far, so also measure how much each move matters.
 
         That is the margin which the model regains when the column alone is put back. On a linear model it is exact.
         """
