@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
 from bench.settings import parse_settings, spelled
-from bench.threats import BALLS, make_threat
+from bench.threats import BALLS, Limits, make_threat
+
+# A run may bring its own range, so whether a radius is too large shows only when the model is open.
+_ANY_RANGE = Limits(-1e30, 1e30)
 
 
 class Asked(NamedTuple):
@@ -38,7 +41,7 @@ def asked_threats(norm: Any, eps: Any) -> list[Asked]:
     asked += [Asked(name, None) for name in norms if name not in {threat.norm for threat in asked}]
     for threat in asked:
         if threat.norm:
-            make_threat(threat.norm, threat.eps).check()
+            make_threat(threat.norm, threat.eps, limits=_ANY_RANGE).check()
     return list(dict.fromkeys(asked)) or [Asked(None, None)]
 
 

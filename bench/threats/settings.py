@@ -55,7 +55,8 @@ def limits_of(settings: ThreatSettings, dataset: Dataset, place: device, tested:
     Evaluation gives the indices of the `tested` examples. Only then may the mask differ between examples.
     """
     low, high = dataset.value_range or (0, 1)
-    mask = _fitted_mask(str(settings.mask), dataset, place, tested) if names_a_mask(settings.mask) else None
+    source = settings.mask
+    mask = _fitted_mask(source, dataset, place, tested) if source and names_a_mask(source) else None
     return Limits(low, high, mask, dataset.table.limits if dataset.table else None)
 
 

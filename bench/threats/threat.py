@@ -192,6 +192,11 @@ class Threat(ABC):
     def radius(self) -> float:
         """How far the edge of the set is from `x`, in moves of size one. The attacks scale their steps by it."""
 
+    @property
+    def passes(self) -> int:
+        """The passes through the network, forward or backward, that training's attack spends on one example."""
+        return 2 * self.steps
+
     @abstractmethod
     def start(self, x: Tensor, generator: Generator | None = None) -> Tensor:
         """Draw a random perturbation for each example."""
