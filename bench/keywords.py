@@ -35,6 +35,8 @@ class _Everywhere(TypedDict, total=False):
     normalize: Name
     norm: str | Sequence[str] | None
     eps: Any  # It is one radius, a list, or a mapping from norms to radii.
+    shift: Number
+    mask: Any  # It is a file, or else the array itself.
     step: Number
     steps: Whole
     seed: Whole
