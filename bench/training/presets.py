@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
-from bench.data.headers import dataset_name
+from bench.data.headers import dataset_name, is_table
 from bench.errors import UsageError
 from bench.wording import guess_or_choices
 
@@ -51,6 +51,8 @@ def preset_settings(name: str, given: Mapping[str, Any]) -> Settings:
             chosen["arch"] = "rapid-cnn-12"  # Whoever asks for one epoch wants it soon.
         if "init" in given:
             del chosen["arch"]
+    if name in ("rapid", "fine-tune") and is_table(str(given.get("data"))):
+        chosen = {key: value for key, value in chosen.items() if key not in ("arch", "augment")}  # They need images.
     if name == "fine-tune" and dataset_name(str(given.get("data"))) in ("digits", "mnist", "svhn"):
         chosen["augment"] = "resized-crop"  # A mirrored digit is no digit.
     for setting, dependants in _DEPENDANTS.items():

@@ -17,6 +17,7 @@ from bench.data.split import Split
 from bench.errors import AttackError, Diverged
 from bench.hardware.devices import generator_for
 from bench.plugins.naming import is_own
+from bench.records.balance import mean_over_classes
 from bench.threats import Threat, make_threat
 from bench.training.inner import inner_attack, one_step
 from bench.training.settings import TrainSettings
@@ -36,7 +37,7 @@ def validate(stepper: Stepper, examples: Split, seed: int, with_one_step: bool =
 
     The model is in eval mode. The step is the usual one for the radius, whatever training's is, so that all runs are
     held to one protocol. Under several threats, an example has to survive each. Where PGD is known to be weak, it has
-    to survive a short search too.
+    to survive a short search too. Each figure is a mean over classes; without --balanced, all examples count as one.
     """
     stepper.refresh()
     outcomes: defaultdict[str, list[Tensor]] = defaultdict(list)
@@ -55,7 +56,11 @@ def validate(stepper: Stepper, examples: Split, seed: int, with_one_step: bool =
             f"The model's outputs stopped being finite after step {stepper.updates_made}. "
             "The checkpoints of earlier epochs are untouched. Try a lower --lr, in a new --out."
         ) from None
-    accuracy = {name: 100 * int(torch.cat(parts).sum()) / len(examples) for name, parts in outcomes.items()}
+    classes = examples.labels if stepper.settings.balanced else torch.zeros_like(examples.labels)
+    accuracy = {
+        name: mean_over_classes(classes[torch.cat(parts).cpu()].tolist(), classes.tolist())
+        for name, parts in outcomes.items()
+    }
     figures = {"val_clean": accuracy["clean"]}
     if any(threat.eps for threat in stepper.threats):
         figures["val_robust"] = accuracy["robust"]
