@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from bench.plugins.naming import plugin_in
 from bench.records.result import Result
-from bench.threats import make_threat
 
 
 def attacks_have_changed(result: Result, attacks: Iterable[str]) -> bool:
@@ -13,7 +12,7 @@ def attacks_have_changed(result: Result, attacks: Iterable[str]) -> bool:
         return False
     from bench.behaviour.plugins import sample_attack
 
-    threat = make_threat(result.threat.norm, result.threat.eps, result.threat.step)
+    threat = result.threat.as_threat().unmasked()
     for plugin in filter(None, map(plugin_in, attacks)):
         # Attacks with one label are told apart by a number, as in "mine.py:attack #2".
         stored = [sample for key, sample in result.behaviour.items() if key.partition(" #")[0] == plugin.label]

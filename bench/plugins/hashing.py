@@ -17,6 +17,7 @@ from bench.plugins.user_code import bytes_digest, code_digest, helper_files, sou
 from bench.records.identity import defining
 from bench.records.run import weights_file
 from bench.records.weight_folders import is_model_folder, weight_files
+from bench.threats.mask_files import mask_hash, names_a_mask
 
 # For a variable that a plug-in changed by running: from its name and its hash afterwards, to its hash before.
 _BEFORE_RUNNING: dict[tuple[str, str], str] = {}
@@ -30,6 +31,8 @@ def contents(settings: Any) -> dict[str, str]:
             found[name] = digest
         elif name == "init" and value and (weights := _initial_weights(value)):
             found[name] = _joined(list(map(bytes_digest, weights)))
+        elif name == "mask" and names_a_mask(value):
+            found[name] = mask_hash(value)
     return found
 
 

@@ -7,6 +7,7 @@ from bench.hardware.cluster import Cluster
 from bench.methods import AWP_GAMMA, method_named, outer_named
 from bench.records.run import History
 from bench.threats import Threat, make_threat
+from bench.threats.threat import CIFAR_VALUES
 from bench.training.settings import TrainSettings
 
 _LEAST_SHARE_OF_RADIUS = 0.01
@@ -45,7 +46,7 @@ def idle_parts(settings: TrainSettings, history: History) -> list[str]:
         return max(entry.get(key, 0) for entry in history)
 
     moved, rise, clipped = largest("simplified_by"), largest("awp_rise"), largest("clipped_share")
-    radius = settings.eps or make_threat(settings.norm).eps
+    radius = make_threat(settings.norm, settings.eps or None).as_ball(CIFAR_VALUES).eps
     curriculum = method_named(settings.method).curriculum
     sentences = []
     if curriculum and moved < _LEAST_SHARE_OF_RADIUS * radius:

@@ -24,6 +24,7 @@ from bench.errors import UsageError
 from bench.hardware.cluster import ALONE, Cluster
 from bench.hardware.devices import derived_seed, generator_for
 from bench.models.image_format import ImageFormat
+from bench.threats.settings import limits_of
 from bench.training.lists import augmentations, built_in_augmentations
 from bench.training.settings import TrainSettings
 
@@ -70,6 +71,10 @@ class Feed:
         self.classes = self.dataset.classes  # a soft label's length; a network may have more outputs
         self.warning = None if settings.range else narrow_range(examples)
         self.layout = named_layout(settings.layout or "", self.dataset, examples.shape)
+        limits = limits_of(settings, self.dataset, device)
+        self.threats = settings.threats(limits.laid_out(self.layout) if self.layout else limits)
+        for threat in self.threats:
+            threat.check_inputs(examples.shape, laid_out=bool(self.layout))
         self.augmentation = None if settings.trainer else settings.augment or self.dataset.augmentation
         self._augmentations = self._chosen_augmentations() if self.augmentation else set()
         augment.check_fits(self._augmentations, examples.shape, settings.value_range)

@@ -8,6 +8,7 @@ from bench.methods import METHODS, OUTER_OPTIMIZERS, Parameter, all_parameters
 from bench.plugins.naming import Plugin, plugin_from
 from bench.settings import choice, name_or_plugin, number, setting, switch, text, whole
 from bench.threats import DEFAULT_NORM, THREATS
+from bench.threats.settings import ThreatSettings
 from bench.training import lists
 from bench.training.lists import AUGMENTATIONS, Listed
 
@@ -45,7 +46,7 @@ def _defaults_in_words(usual: Parameter) -> str:
 
 @dataclass(frozen=True)
 @_with_method_parameters
-class TrainingFields(DataSettings):
+class TrainingFields(DataSettings, ThreatSettings):
     """A setting that is None is filled in by `train_settings`, or stays None if this run does not read it."""
 
     method: str = setting(
@@ -67,7 +68,10 @@ class TrainingFields(DataSettings):
         DEFAULT_NORM, lists.norms, f"{', '.join(THREATS)}; several, such as l2,linf, alternate by batch", _THREAT
     )
     eps: float = setting(
-        None, number(), "radius in pixel units, one for each norm (by the data); 0 for no attack", _THREAT
+        None,
+        number(),
+        "for each norm a radius, a count of pixels, a patch's side or degrees (by the data); 0 for no attack",
+        _THREAT,
     )
     step: float = setting(None, number(), "PGD's step (l2: 15/255, linf: 2/255, scaled with --eps)", _THREAT)
     steps: int = setting(10, whole(1), "PGD steps in training", _THREAT)

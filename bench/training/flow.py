@@ -25,6 +25,7 @@ from bench.progress import SILENT, Progress
 from bench.progress_display import as_progress
 from bench.records.run import History, Run
 from bench.settings import flag
+from bench.threats.mask_files import saved_mask
 from bench.training.charts import tensorboard_log
 from bench.training.feed import loader_died
 from bench.training.folder import best_epoch
@@ -62,6 +63,8 @@ def train_run(
     out: Path | str | None, given: dict[str, Any], progress: Progress | bool, *, draws_charts: bool
 ) -> Trained:
     """Do the work of `train`. A sweep draws no charts for a trial, since only its score is read."""
+    if given.get("mask") is not None:
+        given["mask"] = saved_mask(given["mask"], Path(out or "runs").expanduser())
     if not isinstance(given.get("data") or "", str | Path):
         given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser(), given.get("range")))
     given = layered(given | {"out": out})
@@ -79,7 +82,7 @@ def train_run(
         stack.enter_context(_explaining_failures(settings, device))
         progress = as_progress(progress) if cluster.leads else SILENT
         for threat in settings.threats():
-            if warning := threat.warning():
+            if not settings.mask and (warning := threat.warning()):
                 progress.note(warning)
         if unread := ", ".join(map(flag, unread_settings(given))):
             recipe = settings.trainer or f"{settings.method}, {settings.outer}"

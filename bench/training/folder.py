@@ -102,6 +102,8 @@ def _remember_consent(run: Run, settings: TrainSettings, arch: str | None, confi
     if settings.labels:
         table = str(settings.labels.path)
         named[portable(table, run.folder)] = table
+    if settings.mask:
+        named[portable(settings.mask, run.folder)] = settings.mask
     for name, place in named.items():
         remember_data(config, name, place, run.folder)
     if plugin := plugin_in(arch):

@@ -139,7 +139,7 @@ class OwnLoop:
 
     def _trained_on(self, x: Tensor, y: Tensor) -> nn.Module:
         """Call the loop, and return its network without the wrappers that only speed it up."""
-        trainer, (threat,) = self.trainer, self.settings.threats()
+        trainer, (threat,) = self.trainer, self.feed.threats
         seed_all(self.settings.seed)
         try:
             with torch.enable_grad():
@@ -174,7 +174,7 @@ class OwnLoop:
         return opened, weights
 
     def _validated(self, model: nn.Module) -> dict[str, float]:
-        finished: Any = _FinishedModel(model, AttackModel(model, _ROWS), self.settings.threats(), self.settings)
+        finished: Any = _FinishedModel(model, AttackModel(model, _ROWS), self.feed.threats, self.settings)
         try:
             return validate(finished, self.feed.held_out, self.settings.seed)
         except Diverged:

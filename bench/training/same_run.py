@@ -104,6 +104,8 @@ def _behaving_otherwise(stored: RunConfig, settings: TrainSettings, asked: RunCo
 def _edit_in_words(name: str, value: Any) -> str:
     if name == "init":
         return f"the weights of {_shown(value)} have changed since"
+    if name == "mask":
+        return f"the mask {_shown(value)} has changed since"
     return f"the code of {_shown(value)} has changed since"
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ from bench.settings import (
     parse_settings,
     read_toml,
 )
-from bench.threats import THREATS, Threat, make_threat
+from bench.threats import THREATS, Limits, Threat, make_threat
+from bench.threats.settings import limits_before_reading
 from bench.training import lists
 from bench.training.fields import RECIPE_SETTINGS, TrainingFields
 from bench.training.lists import Listed
@@ -45,6 +47,7 @@ PLUGINS = {
     "schedule": ("progress",),
     "trainer": TRAINER,
 }
+_DECIDING_THE_RADIUS = ("norm", "data", "image_size", "init", "range")
 _USUAL_RATES = {"sgd": 0.1, "muon": 0.03, "adam": 1e-3}
 # Stored settings have all of these, and take nothing from a default preset.
 _WHOLE_RECIPE = {"epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule"}
@@ -56,6 +59,7 @@ _NEUTRAL_VALUES = {
     "eps_warmup": 0,
     "backbone_lr_ratio": 1,
     "init_head": "plain",
+    "mask": "none",
 }
 
 
@@ -78,11 +82,11 @@ class TrainSettings(TrainingFields):
             return self.val_size
         return max(1, min(self.val_size or 1000, int(examples * (self.val_share or 0.1) + 1e-9)))
 
-    def threats(self) -> list[Threat]:
-        """Return the threats that the updates take in turn."""
+    def threats(self, limits: Limits | None = None) -> list[Threat]:
+        """Return the threats that the updates take in turn. Only with the data's `limits` do they have their mask."""
         others = self.other_threats.items if self.other_threats else ()
-        first = make_threat(self.norm, self.eps, self.step, self.steps)
-        return [first, *(make_threat(norm, eps, steps=self.steps) for norm, eps in others)]
+        make = partial(make_threat, steps=self.steps, shift=self.shift, limits=limits or limits_before_reading(self))
+        return [make(self.norm, self.eps, self.step), *(make(norm, eps) for norm, eps in others)]
 
     def pgd_is_weak(self) -> bool:
         return any(threat.pgd_is_weak for threat in self.threats())
@@ -144,9 +148,9 @@ class TrainSettings(TrainingFields):
         main = ("trainer",) if self.trainer else ("method", "outer")
         flags = {name: getattr(self, name) for name in (*main, "norm", "data", "arch", "epochs", "seed")}
         usual = asdict(_completed(TrainSettings(**flags, optimizer=self.optimizer)))
-        usual["step"] = make_threat(self.norm, self.eps).step
+        usual["step"] = self.threats()[0].in_steps(self.steps).step
         usual["optimizer"] = TrainSettings.optimizer
-        if usual["eps"] != make_threat(self.norm).eps:
+        if usual["eps"] != make_threat(self.norm).eps or self.range:
             usual["eps"] = None  # It is spelled out, since whoever reads the command may not know the data's radius.
         flags |= {name: value for name, value in defining(self).items() if value != usual[name]}
         if _is_pretrained(self.init):
@@ -213,7 +217,7 @@ def _with_recipe_for_trainer(settings: TrainSettings, typed: list[str]) -> Train
 
 def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
     """Of several norms and their radii, keep the first in the table's order. The rest become `other_threats`."""
-    about = parse_settings(TrainSettings, {key: values.get(key) for key in ("norm", "data", "image_size", "init")})
+    about = parse_settings(TrainSettings, {key: values.get(key) for key in _DECIDING_THE_RADIUS})
     if not isinstance(about.norm, Listed):
         return values
     norms = about.norm.items
@@ -225,20 +229,25 @@ def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
             f"With --norm {about.norm}, --eps takes one radius above 0 for each norm, in that order and with commas "
             "between. Each PGD step follows from its radius, so leave --step out."
         )
-    radius_of = dict(zip(norms, radii or [_usual_radius(about, norm) for norm in norms], strict=True))
+    radius_of = dict(zip(norms, radii or [_threat_on_the_data(about, norm).eps for norm in norms], strict=True))
     first, *others = (norm for norm in THREATS if norm in radius_of)
     other_threats = ",".join(f"{norm}={radius_of[norm]}" for norm in others)
     return values | {"norm": first, "eps": radius_of[first], "other_threats": other_threats}
 
 
-def _usual_radius(settings: TrainSettings, norm: str) -> float:
+def _threat_on_the_data(settings: TrainSettings, norm: str, eps: float | None = None) -> Threat:
+    """Build a threat, with the sizes that are usual for the data wherever the settings leave one open."""
+    limits = limits_before_reading(settings)
+    if eps is not None and (settings.shift is not None or make_threat(norm).shift is None):
+        return make_threat(norm, eps, settings.step, shift=settings.shift, limits=limits)  # No file need be read.
     side = settings.image_size
     may_be_image_files = not dataset_name(settings.data) and not settings.data.lower().endswith(".npz")
     if settings.init and not side and may_be_image_files:
         from bench.models.input_size import resized_side  # It imports torch, which few settings need.
 
         side = resized_side(settings.init)
-    return make_threat(norm, values=example_values(settings.data, side)).eps
+    values = example_values(settings.data, side)
+    return make_threat(norm, eps, settings.step, values=values, shift=settings.shift, limits=limits)
 
 
 def layered(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -296,8 +305,12 @@ def _completed(given: TrainSettings) -> TrainSettings:
         raise UsageError("--step 0 would never move. For no attack, use --eps 0.")
     defaults = _defaults(given)
     changes = {name: default for name, default in defaults.items() if getattr(given, name) is None}
-    radius = _usual_radius(given, given.norm) if given.eps is None else given.eps
-    changes |= {"eps": radius, "step": make_threat(given.norm, radius, given.step).step}
+    first = _threat_on_the_data(given, given.norm, given.eps)
+    others = [
+        _threat_on_the_data(given, *other) for other in (given.other_threats.items if given.other_threats else ())
+    ]
+    radius, shifts = first.eps, [threat.shift for threat in (first, *others) if threat.shift is not None]
+    changes |= {"eps": radius, "step": first.step, "shift": shifts[0] if shifts else None}
 
     dropped = {*all_parameters(), "extra_ratio", "mix_alpha"} - defaults.keys()
     dropped |= {name for name, neutral in _NEUTRAL_VALUES.items() if getattr(given, name) == neutral}
