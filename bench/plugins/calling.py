@@ -65,7 +65,10 @@ class Bound:
     def _other_parameters(self, arguments: Sequence[str]) -> list[inspect.Parameter]:
         """List the parameters that the positional arguments leave open."""
         signature = inspect.signature(getattr(self._function, "forward", self._function))
-        mismatch = UsageError(f"{self.where} must take ({', '.join(arguments)}), and then any keywords.")
+        message = f"{self.where} must take ({', '.join(arguments)}), and then any keywords."
+        if arguments == LOSS and tuple(signature.parameters)[: len(TRAINER)] == TRAINER:
+            message += f" A whole training loop is given as trainer={self.plugin.target}."
+        mismatch = UsageError(message)
         try:
             taken = signature.bind_partial(*arguments).arguments
         except TypeError:

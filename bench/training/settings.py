@@ -101,6 +101,14 @@ class TrainSettings(TrainingFields):
         items = value if isinstance(value, tuple) else [value]
         return [plugin_from(item) for item in items if is_own(item)]
 
+    def own_name_for(self, setting: str) -> str:
+        """Return `trainer.lr` for `lr`, and so on, if the run's own loop has a keyword of that name."""
+        if setting in RECIPE_SETTINGS and any(
+            setting in Bound(loop, TRAINER).keywords for loop in self.plugins("trainer")
+        ):
+            return f"trainer.{setting}"
+        return setting
+
     def stretched(self) -> str | None:
         """Name what is stretched over all epochs, if anything is. Such a run cannot be lengthened."""
         if self.schedule != "constant":
