@@ -65,7 +65,7 @@ def train_run(
     """Do the work of `train`. A sweep draws no charts for a trial, since only its score is read."""
     if given.get("mask") is not None:
         given["mask"] = saved_mask(given["mask"], Path(out or "runs").expanduser())
-    if not isinstance(given.get("data") or "", str | Path):
+    if not isinstance(given.get("data"), str | Path | None):
         given["data"] = str(saved_for_training(given["data"], Path(out or "runs").expanduser(), given.get("range")))
     given = layered(given | {"out": out})
     out, settings = given.pop("out", None), train_settings(given)
