@@ -1,6 +1,6 @@
 """The network that attacks search on, and the machinery that runs it quickly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, ParamSpec
 
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from bench.attacks.graphs import graph_cache
 from bench.attacks.modes import allows_tf32
+from bench.errors import out_of_memory
 from bench.wording import cause
 
 Network = Callable[[Tensor], Tensor]
@@ -44,6 +45,7 @@ class AttackModel:
         self.note = note
         self._in_tf32 = False
         self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._uncompiled: AttackModel | None = None
 
     @property
     def speed_ups(self) -> list[str]:
@@ -64,6 +66,14 @@ class AttackModel:
     def on(self, network: Network) -> "AttackModel":
         """An attack model like this one for a variant of its network, which is not worth compiling."""
         return AttackModel(network, self.rows, graphs=self.replays, channels_last=self.channels_last, note=self.note)
+
+    def uncompiled(self) -> "AttackModel":
+        """Return an attack model for the same network that never compiles it."""
+        if not self.compiled:
+            return self
+        if self._uncompiled is None or (self._uncompiled.rows, self._uncompiled.replays) != (self.rows, self.replays):
+            self._uncompiled = self.on(self.network)
+        return self._uncompiled
 
     def shrink(self) -> None:
         """Make do with half the memory."""
@@ -123,6 +133,20 @@ class AttackModel:
                 return logits, torch.zeros_like(x)
             (gradient,) = torch.autograd.grad(logits, x, output_gradient(logits.detach()), materialize_grads=True)
         return logits.detach(), gradient
+
+    def gradients(self, x: Tensor, output_gradients: Iterable[Callable[[Tensor], Tensor]]) -> Iterator[Tensor]:
+        """Yield the gradient for each of several output gradients. They share one forward pass."""
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            logits = self.forward(leaf)
+        for output_gradient in output_gradients:
+            try:
+                (gradient,) = torch.autograd.grad(logits, leaf, output_gradient(logits.detach()), retain_graph=True)
+            except Exception as error:  # Some models' own backward functions can run only once.
+                if out_of_memory(error):
+                    raise
+                gradient = self.gradient(x, output_gradient)[1]
+            yield gradient
 
     def in_batches(self, search: Callable[..., Tensors], *columns: Tensor) -> Tensors:
         """Apply `search` to `rows` examples at a time. A short last batch is padded to one of a few fixed sizes."""

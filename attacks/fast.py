@@ -1,32 +1,92 @@
-"""The fast attack, its targeted form and the deep search: spend passes on the pairs that are near to flipping.
+"""The fast attack, its targeted form and the deep search.
 
-Short gradient searches show which pairs are near. Restarts and a gradient-free probe then show whether this model's
-gradients can be believed; if not, the search widens for as long as that keeps finding breaks.
+Each pairs an example with its rival classes, and spends its passes on the pairs that are near to flipping. A round's
+`reach` says how near: a reach of 0.1 takes the pairs that break if a search does 10% better than the best so far.
 """
 
 import math
+from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from bench.attacks.annealing import evolution_passes
 from bench.attacks.attack_model import AttackModel
-from bench.attacks.pairs import Search
-from bench.attacks.rounds import Found, Rounds, Start
+from bench.attacks.rounds import BudgetedRounds, Found, Round, Rounds
 from bench.attacks.verifier import Verifier
 from bench.threats import Threat
 
-_PROBED = 16
-# As shares of the margin gained. On a smooth model, restarts end this near, and a random search adds less than this.
-_SMOOTH_SPREAD, _SMOOTH_LIFT = 0.008, 0.0005
-# When a random search adds this much, it is worth its passes; and this much, the gradients showed next to nothing.
-_USEFUL_LIFT, _BLIND_LIFT = 0.02, 0.25
-# For the wider search, without a random search and with one. AutoAttack spends about 9,700 passes on a survivor.
-_PASSES_PER_SURVIVOR = {False: 300, True: 1100}
-_GENERATIONS, _QUERIES = 4, 1500
-# In the deep search, a pair that lacks this share of its gain may use the whole budget; one twice as far, a quarter.
-_NEAR = 0.025
-_MOST_GENERATIONS, _DEEP_QUERIES = 32, 5000
+# These reaches suit a smooth model. Each round goes further out where it improves pairs by more than that.
+_FIRST_ROUNDS = (
+    Round("gradient", steps=3, reach=0.5, farthest=6, start="clean", coarse=True),
+    Round("gradient", steps=8, reach=0.15, farthest=0.5, start="clean", coarse=True),
+)
+# What is still this near sits on a local summit: more steps do nothing, and another way up may.
+_ANNEALING = Round("annealed", steps=30, reach=0.03, farthest=0.2)
+_LAST_ROUND = Round("annealed", steps=50, reach=0.005, farthest=0.03, restarts=2)
+
+# Where the time of a few steps does not matter, the first rounds take far more pairs.
+_GENEROUS_FIRST_ROUNDS = (
+    Round("gradient", steps=3, reach=1.5, start="clean"),
+    Round("gradient", steps=8, reach=0.4, start="clean"),
+)
+# Under ℓ1 every model has a summit for each choice of values, and a short search says little about the best one.
+_ROUNDS_WHERE_PGD_IS_WEAK = (
+    *_GENEROUS_FIRST_ROUNDS,
+    Round("gradient", steps=7, reach=6, pairs_per_survivor=5.5, narrowing=True, start="clean"),
+    Round("annealed", steps=16, reach=3, pairs_per_survivor=2.5, narrowing=True),
+    Round("annealed", steps=40, reach=0.4, pairs_per_survivor=0.8, narrowing=True),
+    Round("gradient", steps=60, reach=0.35, pairs_per_survivor=0.7, narrowing=True),
+    Round("annealed", steps=80, reach=0.06, pairs_per_survivor=0.08, narrowing=True, restarts=4),
+)
+_ROUNDS_WITHOUT_GRADIENTS = (
+    Round("random", steps=100, reach=math.inf, start="corner"),
+    Round("random", steps=200, reach=6, start="best"),
+    Round("random", steps=500, reach=2, start="best"),
+    Round("random", steps=1000, reach=0.6, start="best"),
+)
+# With one pair for each example, the searches can be longer.
+_TARGETED_ROUNDS = (
+    Round("gradient", steps=8, reach=math.inf, start="clean"),
+    Round("gradient", steps=30, reach=1.5, narrowing=True, start="clean"),
+    Round("annealed", steps=60, reach=0.4, narrowing=True),
+    Round("annealed", steps=150, reach=0.1, restarts=2),
+)
+_DEEP_ROUNDS = (
+    *_GENEROUS_FIRST_ROUNDS,
+    Round("annealed", steps=10, reach=3),
+    Round("annealed", steps=30, reach=1, narrowing=True),
+    Round("annealed", steps=80, reach=0.4, restarts=2),
+)
+
+# Annealing and a brief random search each try this many of the nearest pairs, to show whether gradients mislead.
+_FEWEST_PROBED, _MOST_PROBED = 8, 16
+_PROBE = Round("random", steps=40, start="best")
+# The roughness is annealing's mean improvement on plain steps. On a smooth model it stays below this.
+_SMOOTH_ROUGHNESS = 0.02
+# The lift is the random search's mean improvement. On a smooth model it stays below the first of these. At the
+# second, that search is worth its passes. At the third, the gradients have shown next to nothing.
+_SMOOTH_LIFT, _USEFUL_LIFT, _BLIND_LIFT = 0.0005, 0.02, 0.25
+
+# Each wave of the wider search anneals from new starts, and gives the nearest pairs one or two long searches.
+# On a rough model, even a pair that looks far can jump to a break, so the sweep's reach grows with the roughness.
+_SWEEP = Round("annealed", steps=12, reach=0.5, farthest=4, start="rival")
+_REACH_PER_ROUGHNESS = 12
+_WIDER_ANNEALING = Round("annealed", steps=40, reach=0.3, farthest=2)
+# From wave to wave, evolution runs for more generations on nearer pairs.
+_MOST_GENERATIONS_IN_A_WAVE = 16
+_EVOLUTION = Round("evolved", steps=4, reach=0.08, start="best")
+_LONG_RANDOM_SEARCH = Round("random", steps=1500, reach=0.5, start="best")
+# Its budget is counted in passes. AutoAttack spends about 9,700 on a survivor, so each break earns as many again.
+_PASSES_PER_SURVIVOR, _PASSES_PER_SURVIVOR_WITH_RANDOM_SEARCH = 300, 1100
+_PASSES_EARNED_BY_A_BREAK = 10_000
+_FEWEST_SURVIVORS_BUDGETED = 50
+_MOST_WAVES_WITHOUT_A_BREAK = 2
+
+# In the deep search, a pair at this distance may use the whole budget, and one twice as far a quarter of it.
+_DEEP_DISTANCE = 0.025
+_MOST_GENERATIONS = 32
+_DEEP_RANDOM_SEARCH = Round("random", steps=5000, start="corner")
 
 
 def fast_attack(
@@ -37,122 +97,114 @@ def fast_attack(
     y: Tensor,
     generator: torch.Generator,
     may_widen: bool = True,
+    coarse: AttackModel | None = None,
 ) -> Found:
-    """Attack examples that the model classifies correctly."""
-    rounds = Rounds(attack_model, verifier, threat, x, y, generator)
+    """Attack examples that the model classifies correctly.
+
+    `coarse` is a quicker copy of the model for the first rounds, which may be in bf16.
+    """
+    rounds = Rounds(attack_model, verifier, threat, x, y, generator, coarse)
     if threat.has_search:
-        return rounds.by_the_threat()
-    pairs = rounds.pairs
-    rounds.screen()
-    if sparse := threat.pgd_is_weak:
-        _sparse_rounds(rounds)
+        return rounds.search_by_the_threat()
+    probed = min(_MOST_PROBED, max(_FEWEST_PROBED, len(x) // 16))
+    roughness = 0.0
+    if threat.pgd_is_weak:
+        rounds.screen()
+        rounds.play(*_ROUNDS_WHERE_PGD_IS_WEAK)
     else:
-        rounds.gradient(pairs.nearest(0.15), 25, rounds.inside)
-        # What is still this near sits on a local summit: more steps do nothing, and another way up may.
-        rounds.annealed(pairs.nearest(0.06), 40)
-        rounds.annealed(pairs.nearest(0.03).repeat(2), 60)
+        rounds.screen(estimating=True)
+        for round_ in _FIRST_ROUNDS:
+            rounds.play_outward(round_, fewest=probed)
+        roughness = fmean(rounds.play_outward(_ANNEALING, fewest=probed) or [0])
+        rounds.play(_LAST_ROUND.reaching(2 * roughness))
     if not may_widen:
         return rounds.found()
-    spread, lift = _probe(rounds)
-    blind = pairs.blind() if lift < _BLIND_LIFT else pairs.standing.clone()
-    if any_blind := bool(blind.any()):
-        rounds.without_gradients(blind)
-    gradient_free = lift > _USEFUL_LIFT or any_blind
-    if widened := gradient_free or (not sparse and (spread > _SMOOTH_SPREAD or lift > _SMOOTH_LIFT)):
-        _widen(rounds, spread, gradient_free)
-    return rounds.found(widened)
+
+    lift = _lift(rounds, probed)
+    any_blind = _search_without_gradients(rounds, everywhere=lift >= _BLIND_LIFT).any()
+    with_random_search = lift > _USEFUL_LIFT or bool(any_blind)
+    is_rough = not threat.pgd_is_weak and (roughness > _SMOOTH_ROUGHNESS or lift > _SMOOTH_LIFT)
+    if with_random_search or is_rough:
+        _widen(rounds, roughness, with_random_search)
+    return rounds.found(widened=with_random_search or is_rough)
 
 
-def _sparse_rounds(rounds: Rounds) -> None:
-    """Under ℓ1 every model has a summit for each choice of values, and a short search says little about the best."""
+def _lift(rounds: Rounds, probed: int) -> float:
+    """Return how much a brief random search improves on what gradients have found."""
     pairs = rounds.pairs
+    lift = fmean(rounds.run(_PROBE, pairs.nearest(math.inf, probed)).tolist() or [0])
+    if lift <= _USEFUL_LIFT:
+        return lift
+    # Where gradients say nothing, the nearest pairs are the few lucky ones. So pairs at every distance are tried too.
+    likeliest = pairs.nearest(math.inf, among=pairs.ranked(0))
+    return max(lift, fmean(rounds.run(_PROBE, likeliest[:: max(1, len(likeliest) // probed)]).tolist() or [0]))
 
-    def for_each_standing(share: float) -> int:
-        return math.ceil(share * max(int(pairs.standing.sum()), 2 * _PROBED))
 
-    rounds.gradient(pairs.nearest(6, for_each_standing(5.5)), 7, rounds.clean, narrowing=True)
-    rounds.annealed(pairs.nearest(3, for_each_standing(2.5)), 16, narrowing=True)
-    rounds.annealed(pairs.nearest(0.4, for_each_standing(0.8)), 40, narrowing=True)
-    rounds.gradient(pairs.nearest(0.35, for_each_standing(0.7)), 60, rounds.inside, narrowing=True)
-    rounds.annealed(pairs.nearest(0.06, for_each_standing(0.08)).repeat(4), 80, narrowing=True)
+def _search_without_gradients(rounds: Rounds, everywhere: bool = False) -> Tensor:
+    """Search the examples on which gradients have shown nothing. Return their pairs, one each, as a mask."""
+    pairs = rounds.pairs
+    merged = pairs.merge_rivals(pairs.standing if everywhere else pairs.blind())
+    if merged.any():
+        rounds.play(*_ROUNDS_WITHOUT_GRADIENTS, among=merged)
+    return merged
+
+
+def _widen(rounds: Rounds, roughness: float, with_random_search: bool) -> None:
+    """Search again in waves, for as long as breaks keep coming and pay for it."""
+    pairs = rounds.pairs
+    per_survivor = _PASSES_PER_SURVIVOR_WITH_RANDOM_SEARCH if with_random_search else _PASSES_PER_SURVIVOR
+    allowance = per_survivor * max(pairs.survivors(), _FEWEST_SURVIVORS_BUDGETED)
+    # In each wave, the long searches may use a third of this first allowance.
+    for_long_searches = allowance // 3
+    sweep = _SWEEP.reaching(_REACH_PER_ROUGHNESS * roughness)
+    evolution = _EVOLUTION
+
+    passes_before, waves_without_a_break = rounds.passes, 0
+    while waves_without_a_break < _MOST_WAVES_WITHOUT_A_BREAK and rounds.passes - passes_before < allowance:
+        survivors = pairs.survivors()
+        rounds.play_outward(sweep, fewest=_MOST_PROBED)
+        if pairs.survivors() == survivors:
+            sweep = replace(sweep, reach=sweep.reach / 2)
+        sweep = replace(sweep, start="random" if sweep.start == "rival" else "rival")
+        rounds.play_outward(_WIDER_ANNEALING, fewest=_MOST_PROBED)
+
+        cost_of_a_pair = evolution.passes() + (_LONG_RANDOM_SEARCH.passes() if with_random_search else 0)
+        most = max(1, for_long_searches // cost_of_a_pair)
+        rounds.run(evolution, pairs.nearest(evolution.reach, most))
+        if evolution.steps < _MOST_GENERATIONS_IN_A_WAVE:
+            evolution = replace(evolution, steps=2 * evolution.steps, reach=0.6 * evolution.reach)
+        if with_random_search:
+            random_search = replace(_LONG_RANDOM_SEARCH, start="corner" if waves_without_a_break else "best")
+            rounds.run(random_search, pairs.nearest(random_search.reach, most))
+
+        breaks = survivors - pairs.survivors()
+        allowance += breaks * _PASSES_EARNED_BY_A_BREAK
+        waves_without_a_break = 0 if breaks else waves_without_a_break + 1
 
 
 def targeted_attack(
-    attack_model: AttackModel,
-    verifier: Verifier,
-    threat: Threat,
-    x: Tensor,
-    goals: Tensor,
-    generator: torch.Generator,
+    attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, goals: Tensor, generator: torch.Generator
 ) -> Found:
-    """Attack examples that are not yet in their goal class. With one pair each, the searches can be longer."""
+    """Attack examples that are not yet in their goal class, under a targeted threat."""
     rounds = Rounds(attack_model, verifier, threat, x, goals, generator)
     if threat.has_search:
-        return rounds.by_the_threat()
-    pairs = rounds.pairs
-    rounds.gradient(pairs.nearest(math.inf), 8, rounds.clean)
-    rounds.gradient(pairs.nearest(1.5), 30, rounds.clean, narrowing=True)
-    rounds.annealed(pairs.nearest(0.4), 60, narrowing=True)
-    rounds.annealed(pairs.nearest(0.1).repeat(2), 150)
-    if (blind := pairs.blind()).any():
-        rounds.without_gradients(blind)
+        return rounds.search_by_the_threat()
+    rounds.play(*_TARGETED_ROUNDS)
+    _search_without_gradients(rounds)
     return rounds.found()
 
 
 def short_search(
     attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """Which examples fall to the fast attack's first rounds and a brief random search: a second opinion on PGD."""
+    """Give a second opinion on PGD: say which examples fall to a few steps toward each rival and a random search."""
     rounds = Rounds(attack_model, verifier, threat, x, y, generator)
     if threat.has_search:
-        return rounds.by_the_threat().broken
+        return rounds.search_by_the_threat().broken
     rounds.screen()
-    rounds.gradient_free(rounds.pairs.nearest(math.inf, min(_PROBED, len(x) // 4)), 40, rounds.pairs.best_points)
+    rounds.play(*_GENEROUS_FIRST_ROUNDS)
+    rounds.run(_PROBE, rounds.pairs.nearest(math.inf, min(_MOST_PROBED, len(x) // 4)))
     return rounds.found().broken
-
-
-def _probe(rounds: Rounds) -> tuple[float, float]:
-    """On the nearest pairs, as shares of the gain: how far apart restarts end, and what a random search adds."""
-    pairs = rounds.pairs
-    probed = pairs.nearest(math.inf, min(_PROBED, max(_PROBED // 2, len(pairs.x) // 16)))
-    if not len(probed):
-        return 0.0, 0.0
-    first, second = rounds.gradient(probed.repeat(2), 20, rounds.inside).chunk(2)
-    gains, best = pairs.gains()[probed], pairs.best[probed]
-    spread = ((first - second).abs() / gains).nan_to_num(0.0, 1.0)
-    lift = ((rounds.gradient_free(probed, 40, pairs.best_points) - best) / gains).nan_to_num(0.0, 1.0)
-    spread_and_lift = torch.stack([spread.mean(), lift.clamp_min(0).mean()]).tolist()
-    return spread_and_lift[0], spread_and_lift[1]
-
-
-def _widen(rounds: Rounds, spread: float, gradient_free: bool) -> None:
-    pairs, failures = rounds.pairs, 0
-    budget = _PASSES_PER_SURVIVOR[gradient_free] * max(standing := int(pairs.standing.sum()), 50)
-    reach = min(max(10 * spread, 0.1), 0.5)
-    rounds.annealed(pairs.nearest(5 * reach), 10)
-    rounds.annealed(pairs.nearest(1.5 * reach), 40)
-    cost = evolution_passes(_GENERATIONS) + gradient_free * _QUERIES
-    while failures < 2 and (most := min(budget - rounds.passes, budget // 3) // cost) > 0:
-        rounds.evolved(pairs.nearest(reach / 2, most), _GENERATIONS)
-        if gradient_free:
-            rounds.gradient_free(pairs.nearest(reach, most), _QUERIES, rounds.corner if failures else pairs.best_points)
-        before, standing = standing, int(pairs.standing.sum())
-        failures = failures + 1 if standing == before else 0
-
-
-class _BudgetedRounds(Rounds):
-    """Leaves out of each round the pairs whose example cannot pay for it."""
-
-    def allow(self, budget: int) -> None:
-        self.left = [budget - 1] * len(self.pairs.x)
-
-    def _run(self, pairs: Tensor, passes: int, search: Search, start: Start) -> Tensor:
-        paid = []
-        for pair in pairs.tolist():
-            if self.left[example := pair // self.pairs.rivals.each] >= passes:
-                self.left[example] -= passes
-                paid.append(pair)
-        return super()._run(pairs.new_tensor(paid), passes, search, start)
 
 
 def deep_attack(
@@ -165,26 +217,27 @@ def deep_attack(
     budget: int,
 ) -> Found:
     """Attack examples that the model classifies correctly, with at most `budget` passes on each."""
-    rounds = _BudgetedRounds(attack_model, verifier, threat, x, y, generator)
-    rounds.allow(budget)
+    rounds = BudgetedRounds(attack_model, verifier, threat, x, y, generator)
     if threat.has_search:
-        return rounds.by_the_threat()
-    pairs = rounds.pairs
+        return rounds.search_by_the_threat()
+    rounds.set_budget(budget)
     rounds.screen()
-    rounds.annealed(pairs.nearest(3), 10)
-    rounds.annealed(pairs.nearest(1), 30, narrowing=True)
-    rounds.annealed(pairs.nearest(0.4).repeat(2), 80)
-    blind = rounds.without_gradients(pairs.blind())
+    rounds.play(*_DEEP_ROUNDS)
+    blind = _search_without_gradients(rounds)
 
-    spent, generations = 0, 4
+    spent, evolution = 0, _EVOLUTION
     while spent < budget:
-        reach, before = _NEAR * math.sqrt(budget / (spent + evolution_passes(generations))), rounds.passes
-        near = pairs.nearest(reach, among=~blind)
-        # The last few pairs get several populations side by side, since a small batch costs what a larger one does.
-        copies = min(4, max(1, 8 // max(1, len(near)))) if generations == _MOST_GENERATIONS else 1
-        rounds.evolved(near.repeat(copies), generations)
-        rounds.gradient_free(pairs.nearest(10 * reach, among=blind), _DEEP_QUERIES, rounds.corner)
-        if rounds.passes == before:
+        passes_before = rounds.passes
+        reach = _DEEP_DISTANCE * math.sqrt(budget / (spent + evolution.passes()))
+        near = rounds.pairs.nearest(reach, among=~blind)
+        populations = 1
+        if evolution.steps == _MOST_GENERATIONS and len(near):
+            # The last few pairs get several populations, since a small batch costs what a larger one does.
+            populations = min(4, max(1, 8 // len(near)))
+        rounds.run(replace(evolution, restarts=populations), near)
+        rounds.run(_DEEP_RANDOM_SEARCH, rounds.pairs.nearest(10 * reach, among=blind))
+        if rounds.passes == passes_before:
             break
-        spent, generations = spent + copies * evolution_passes(generations), min(2 * generations, _MOST_GENERATIONS)
+        spent += populations * evolution.passes()
+        evolution = replace(evolution, steps=min(2 * evolution.steps, _MOST_GENERATIONS))
     return rounds.found()

@@ -21,7 +21,7 @@ def gradient_search(
     attack_model: AttackModel, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
 ) -> Tensors:
     """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
-    sizes = threat.radius * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / steps)))
+    sizes = threat.radius * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / max(steps, 1))))
     previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
     for size in sizes:
         moved, best, best_score = attack_model.repeated(
