@@ -9,10 +9,12 @@ from bench.errors import UsageError
 from bench.evaluation.asked_threats import asked_threats, is_value_of
 from bench.evaluation.settings import EvalSettings
 from bench.plugins.naming import plugin_in
+from bench.threats import THREATS
 
 _SEVERAL = {
-    "norm": "l2, linf, l1, or several as l2,linf (the run's, else l2)",
-    "eps": "radius in pixel units (the run's, else by the data). Several: 2/255,4/255, or linf:8/255,l2:0.5",
+    "norm": f"{', '.join(THREATS)}, or several as l2,linf (the run's, else l2)",
+    "eps": "the threat's size: a radius, a count of pixels, a patch's side or degrees (the run's, else by the data). "
+    "Several: 2/255,4/255, or linf:8/255,l2:0.5",
 }
 
 

@@ -55,7 +55,7 @@ class OwnAttack(Attack):
         subject, threat = target.subject, replace(target.threat)
         real_model = (subject.about_model.sha256, lambda device: _copy_of_model(target).to(device))
         self.sample = sample_attack(
-            self._bound.plugin, subject.examples.shape, subject.outputs, threat, target.device, real_model
+            self._bound.plugin, subject.examples.shape, subject.outputs, threat.unmasked(), target.device, real_model
         )
 
     def saved_as(self, target: Target) -> str:

@@ -141,6 +141,11 @@ class Pgd(Attack):
             return Attempt(expectation.averaged_pgd(attack_model, threat, x, y, batch.generator()))
         return Attempt(pgd.until_broken(attack_model, target.verifier, threat, x, y, batch.generator()))
 
+    def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
+        if not (search := self.threat.in_place_of_pgd):
+            return Findings()
+        return Findings(notes=[f"Under this threat it is {search.format(steps=self.threat.steps)}."])
+
 
 class Fast(Attack):
     key = "fast"

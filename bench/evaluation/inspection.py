@@ -36,6 +36,7 @@ class Inspection:
     def __init__(self, target: Target, batches: Batches, progress: Progress) -> None:
         self._target, self._batches, self._progress = target, batches, progress
         self.seconds = 0.0
+        self._ball = target.threat.as_ball(target.subject.first(1).numel())  # Gradients are judged by small steps.
         self._order = representative_order(target.subject.examples.labels.cpu())
         self._checked = self._order[:_EXAMPLES_CHECKED]
         self._few = self._checked[: max(len(self._order) // _QUICK_LOOK_AT_ONE_IN, _FEWEST_IN_A_QUICK_LOOK)]
@@ -63,7 +64,7 @@ class Inspection:
 
         def is_ordinary(generator: torch.Generator) -> bool:
             parts = self._inputs(self._few).split(target.verifier.rows)
-            return all(looks_ordinary(target.subject.model, target.attack_model(None), target.threat, x) for x in parts)
+            return all(looks_ordinary(target.subject.model, target.attack_model(None), self._ball, x) for x in parts)
 
         return target.random or not self._once("quick look", is_ordinary)
 
@@ -92,7 +93,7 @@ class Inspection:
             x, y = self._checked_examples(predictions)
             plain = target.attack_model(None)
             with self._showing_passes("trying surrogates", _PASSES_TO_CHOOSE_SURROGATES):
-                return asdict(adapt(target.subject.model, plain, target.verifier, target.threat, x, y))
+                return asdict(adapt(target.subject.model, plain, target.verifier, self._ball, x, y))
 
         found = self._once("surrogates", choose)
         target.surrogates = [Surrogate(**surrogate) for surrogate in found["surrogates"]]

@@ -222,7 +222,7 @@ def _summary(source: str, path: Path, result: Result) -> dict[str, Any]:
         "path": str(path),
         "name": result.name,
         **({"row": result.row} if result.row else {}),
-        "threat": asdict(result.threat),
+        "threat": result.to_dict()["threat"],
         "accuracy": result.accuracy,
         "interval": asdict(result.interval),
         "worst_class": result.worst_class,

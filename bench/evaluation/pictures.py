@@ -15,7 +15,6 @@ from bench.figures import CLEAN, OTHER, ROBUST, image_sheet, panels, save_figure
 from bench.leaderboards.text import plain
 from bench.records.result import Result
 from bench.settings import radius_like, spelled
-from bench.threats import make_threat
 
 __all__ = ["CLEAN", "OTHER", "ROBUST", "plot_examples", "radius_plot", "result_plot"]
 
@@ -34,16 +33,18 @@ def plot_examples(measurement: Measurement, result: Result, path: Path) -> None:
     files = subject.examples.names()
     titles = [_cut(Path(files[index]).stem, _FILE_NAME_WIDTH) if files else f"example {index}" for index in shown]
     clean = [f"{title}\n{said}" for title, said in zip(titles, _predictions(verifier, x, result), strict=True)]
-    distances = subject.threat.distance(points, x).tolist()
+    said = _predictions(verifier, points, result)
+    sizes = subject.threat.described(points, x)
+    x, points = map(subject.threat.limits.to_unit_range, (x, points))
     magnifications = (0.5 / (points - x).flatten(1).abs().amax(1)).tolist()
     changes = []
-    for distance, magnification in zip(distances, magnifications, strict=True):
+    for size, magnification in zip(sizes, magnifications, strict=True):
         digits = 0 if round(magnification, 1) >= 10 else 1
-        changes.append(f"{radius_like(distance, result.threat.eps)}, ×{magnification:.{digits}f}")
+        changes.append(f"{size}, ×{magnification:.{digits}f}")
     rows = {
         "clean": (x, clean),
         "change, magnified": (stretched(points - x), changes),
-        "adversarial": (points, _predictions(verifier, points, result)),
+        "adversarial": (points, said),
     }
     image_sheet(path, f"{result.name}: the first breaks at {subject.threat.label}", rows, pdf=True)
 
@@ -63,7 +64,7 @@ def result_plot(result: Result, path: Path) -> Iterator[Axes]:
 @contextmanager
 def radius_plot(result: Result, path: Path, largest_radius: float) -> Iterator[Axes]:
     """Yield a panel for accuracy against the radius, on which the result's ε is marked."""
-    threat = make_threat(result.threat.norm, result.threat.eps)
+    threat = result.threat.as_threat()
     with result_plot(result, path) as panel:
         yield panel
         if threat.eps:

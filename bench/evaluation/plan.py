@@ -62,7 +62,7 @@ def plan_evaluation(subject: Subject, settings: EvalSettings, progress: Progress
     if AutoAttack.key in suite and threat.peer_name:
         attacks.append(AutoAttack(settings.seed, settings.autoattack_n, settings.autoattack_tuned))
     elif AutoAttack.key in suite and threat.eps:
-        notes[AutoAttack.key] = [f"It has no figure, since its authors define no {threat.symbol} version."]
+        notes[AutoAttack.key] = [f"It has no figure, since its authors define no version for {threat.label}."]
 
     plan = _plan(subject, settings, progress, attacks)
     figures = asked_figures(settings)

@@ -8,7 +8,8 @@ from bench.evaluation.figures import FIGURES
 from bench.plugins.naming import is_own, plugin_from
 from bench.settings import TRANSFER, choice, number, setting, switch, text, whole
 from bench.suites import SUITES
-from bench.threats import norm_name
+from bench.threats import THREATS, norm_name
+from bench.threats.settings import ThreatSettings
 
 _Settings = TypeVar("_Settings")
 # These are the groups of flags in --help.
@@ -39,7 +40,7 @@ def _with_flags_of_figures(settings: type[_Settings]) -> type[_Settings]:
 
 @dataclass(frozen=True)
 @_with_flags_of_figures
-class EvalSettings(DataSettings):
+class EvalSettings(DataSettings, ThreatSettings):
     arch: str | None = setting(
         None,
         text,
@@ -60,7 +61,7 @@ class EvalSettings(DataSettings):
     )
     n: int | None = setting(None, whole(1), "use N test images: the first, if they stand for the whole (all)", _DATA)
 
-    norm: str | None = setting(None, norm_name, "l2, linf or l1 (the run's, else l2)", _THREAT)
+    norm: str | None = setting(None, norm_name, f"{', '.join(THREATS)} (the run's, else l2)", _THREAT)
     eps: float | None = setting(
         None, number(), "radius in pixel units (the run's, else the usual one for the data)", _THREAT
     )

@@ -2,8 +2,7 @@
 
 import copy
 import hashlib
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from bench.attacks.modes import eval_mode
 from bench.data.split import Dataset, Split, representative_order
-from bench.evaluation.asked_threats import trained_threats
+from bench.evaluation.chosen_threat import chosen_threat, with_limits_of_run
 from bench.evaluation.finding_data import check_seen_in_training, read_dataset, with_data_of_run
 from bench.evaluation.settings import EvalSettings
 from bench.models.checkpoint import state_tensors
@@ -27,9 +26,9 @@ from bench.models.sources import open_model
 from bench.opening.model import Opened, open_on_data
 from bench.progress import Progress
 from bench.records.identity import Identity, defining, identity
-from bench.records.result import DataInfo, ModelInfo
+from bench.records.result import DataInfo, ModelInfo, ThreatInfo
 from bench.records.run import Run, RunConfig
-from bench.threats import DEFAULT_NORM, Threat, make_threat
+from bench.threats import Threat
 from bench.wording import counted, dimensions
 
 
@@ -74,6 +73,7 @@ def open_subject(
     `held_out` picks the examples that stand in for the test set.
     """
     run = source.card.training if source.card else None
+    settings = with_limits_of_run(settings, run, Path(path))
     if not settings.data:
         settings = with_data_of_run(settings, run, Path(path), progress)
 
@@ -116,7 +116,8 @@ def subject_on(
     dataset, network, run = opened.dataset, opened.fit.network, source.card.training if source.card else None
     for parameter in network.parameters():
         parameter.requires_grad_(False)
-    examples = _chosen_examples(dataset, settings, progress)
+    examples, tested = _chosen_examples(dataset, settings, progress)
+    trained = run.settings if run else {"norm": source.norm}
     about_model = describe_model(network, path, opened.arch, str(opened.normalization))
     if layout := opened.fit.layout:
         about_model = replace(about_model, layout=f"{layout}, channels last" if layout.channels_last else str(layout))
@@ -127,7 +128,7 @@ def subject_on(
         examples=examples.to(device),
         about_data=DataInfo(dataset.name, dataset.classes, examples.digest(), dataset.note),
         outputs=opened.fit.probed.outputs,
-        threat=_chosen_threat(settings, run.settings if run else {"norm": source.norm}, examples, progress),
+        threat=chosen_threat(settings, trained, dataset, tested, device, progress),
         flags=opened.flags | _unmatched_classes(opened, settings, progress),
         code_sha256=source.code_sha256,
         class_names=model_names or _names_by_label(dataset, run),
@@ -143,9 +144,7 @@ def evaluation_identity(subject: Subject, settings: EvalSettings, *, with_scope:
         "normalize": model.normalization,
         "layout": model.layout,
         "n": len(subject.examples),
-        "norm": threat.norm,
-        "eps": threat.eps,
-        "step": threat.step,
+        **ThreatInfo.of(threat).settings,
     }
     hashes = {"model": model.sha256, "data": subject.about_data.sha256, "labels": subject.about_data.sha256}
     if subject.code_sha256:
@@ -194,28 +193,18 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
             setattr(layer, name, buffer)
 
 
-def _chosen_examples(dataset: Dataset, settings: EvalSettings, progress: Progress) -> Split:
+def _chosen_examples(dataset: Dataset, settings: EvalSettings, progress: Progress) -> tuple[Split, Tensor]:
+    """Return the examples to evaluate, and their indices in the test set."""
     test = dataset.test
     assert test is not None
     if settings.n and settings.n > len(test):
         progress.note(f"--n is {settings.n:,}, but there are only {len(test):,} test examples; using them all.")
     if min(settings.n or len(test), settings.autoattack_n or len(test)) >= len(test):
-        return test
+        return test, torch.arange(len(test))
     order = representative_order(test.labels)
     if not torch.equal(order, torch.arange(len(test))):
         progress.note("The first examples do not stand for the whole, so they are taken in a fixed shuffled order.")
-    return test.select(order[: settings.n])
-
-
-def _chosen_threat(settings: EvalSettings, trained: Mapping[str, Any], examples: Split, progress: Progress) -> Threat:
-    """`trained` holds what is known of the model's norm and ε. PGD's step is never taken from training."""
-    norm = settings.norm or trained["norm"] or DEFAULT_NORM
-    eps = dict(trained_threats(trained)).get(norm) if settings.eps is None else settings.eps
-    threat = make_threat(norm, eps, settings.step, values=math.prod(examples.shape))
-    threat.check()
-    if warning := threat.warning():
-        progress.note(warning)
-    return threat
+    return test.select(order[: settings.n]), order[: settings.n]
 
 
 def _unmatched_classes(opened: Opened, settings: EvalSettings, progress: Progress) -> dict[str, str]:

@@ -20,7 +20,8 @@ from bench.records.paths import file_name, with_paths, without_folders
 from bench.records.run import Invocation
 from bench.records.tuning import SearchInfo
 from bench.suites import attack_of
-from bench.threats import THREATS, make_threat
+from bench.threats import THREATS
+from bench.threats.record import ThreatInfo as ThreatInfo
 
 FORMAT = 1
 KIND = "bench-result"
@@ -46,18 +47,6 @@ class DataInfo:
     classes: int
     sha256: str  # The hash of the evaluated examples and their labels, in order.
     note: str = ""  # A caveat that travels with the data set.
-
-
-@dataclass(frozen=True)
-class ThreatInfo:
-    norm: str
-    eps: float
-    step: float
-
-    @property
-    def label(self) -> str:
-        """Name the threat in full, as in "ℓ∞ ε = 8/255"."""
-        return make_threat(self.norm, self.eps, self.step).label
 
 
 @dataclass(frozen=True)
