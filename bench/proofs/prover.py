@@ -21,7 +21,9 @@ from bench.threats.balls import Ball
 STAGES = INTERVALS, CROWN, SLOPES = "intervals", "CROWN", "optimised slopes"
 # A bound's looseness is the drop that it allows a margin, as a multiple of that margin. Below 1, it is a proof.
 # A stage runs only if the looseness before it is below its bar. For CROWN, that looseness is an estimate.
-_WORTH_CROWN, _WORTH_SLOPES, _WORTH_INNER_SLOPES = 2.5, 2, 1.15
+_WORTH_CROWN, _WORTH_SLOPES = 2.5, 2
+# Then slopes are optimised for the inner layers too: for those up to this size, if the looseness is below this bar.
+_LAYERS_WORTH_SLOPES = {512: 1.15, 8192: 1.06}
 _RELUS_WORTH_AN_ESTIMATE = 1000
 _VALUES_IN_A_PASS = 2**22
 _AGREEMENT = 1e-4  # A trace's outputs may differ from the model's by this share of the largest.
@@ -83,8 +85,10 @@ class Prover:
 
         if margins.looseness < _WORTH_SLOPES:
             margins.tighten(partial(optimised_drop, bounds))
-        if 1 <= margins.looseness < _WORTH_INNER_SLOPES:
-            margins.tighten(partial(optimised_drop, OptimisedBounds(bounds)))
+        for largest_layer, bar in _LAYERS_WORTH_SLOPES.items():
+            if 1 <= margins.looseness < bar:
+                bounds = OptimisedBounds(bounds, largest_layer)
+                margins.tighten(partial(optimised_drop, bounds))
         return Attempt(margins.looseness, SLOPES if margins.looseness < 1 else None)
 
 

@@ -15,7 +15,6 @@ from bench.proofs.graph import Node
 _STEPS_FOR_A_MARGIN, _STEPS_FOR_A_LAYER = 10, 5
 _RATE, _DECAY = 0.5, 0.8
 _VALUES_IN_A_PASS = 2**21  # Gradients need every layer's weights at once, so this counts all layers.
-_LARGEST_LAYER_OPTIMISED = 512  # In a convolutional layer, the search would cost several times all the rest.
 
 
 def optimised_drop(bounds: Bounds, node: Node, weights: Tensor, steps: int = _STEPS_FOR_A_MARGIN) -> Tensor:
@@ -27,16 +26,16 @@ def optimised_drop(bounds: Bounds, node: Node, weights: Tensor, steps: int = _ST
 
 
 class OptimisedBounds(CrownBounds):
-    """Starts from earlier bounds, and narrows those of the small layers with slopes that are chosen for each value."""
+    """Starts from earlier bounds, and narrows each layer of up to `largest_layer` values with slopes for each value."""
 
-    def __init__(self, earlier: Bounds) -> None:
-        self._earlier = earlier.values
+    def __init__(self, earlier: Bounds, largest_layer: float = math.inf) -> None:
+        self._earlier, self._largest_layer = earlier.values, largest_layer
         super().__init__(earlier.nodes, earlier.region)
 
     def _narrowed(self, node: Node) -> Values:
         known, earlier = self.values[node], self._earlier[node]
         self.values[node] = replace(known, low=known.low.fmax(earlier.low), high=known.high.fmin(earlier.high))
-        return super()._narrowed(node) if node.size <= _LARGEST_LAYER_OPTIMISED else self.values[node]
+        return super()._narrowed(node) if node.size <= self._largest_layer else self.values[node]
 
     def _inner_drop(self, node: Node, weights: Tensor) -> Tensor:
         return optimised_drop(self, node, weights, _STEPS_FOR_A_LAYER)

@@ -45,7 +45,7 @@ class Proof(Figure):
 
         if not isinstance(target.threat, Ball):
             raise UsageError(f"--prove serves ℓ∞, ℓ2 and ℓ1, but not {target.threat.label}. Leave it out.")
-        began, x = time.perf_counter(), target.subject.first(_TRIED_FIRST)
+        x = target.subject.first(_TRIED_FIRST)
         self._threat, self._prover = target.threat, Prover(target.verifier, x[0])
         self._seconds_each, self._why_stopped = 0.0, None
         if self._prover.values > _MOST_VALUES:
@@ -59,7 +59,6 @@ class Proof(Figure):
             self._try_the_likeliest(target, progress)
         if self._why_stopped:
             progress.note(self._why_stopped)
-        self._seconds_to_prepare = time.perf_counter() - began
 
     def _try_the_likeliest(self, target: Target, progress: Progress) -> None:
         """Time a proof on this network, or find out that there will be none."""
@@ -90,7 +89,6 @@ class Proof(Figure):
         if measurement.target.random:
             raise refusal("gives different outputs for the same input")
         survived = measurement.best_known.standing
-        measurement.add_seconds(self.key, self._seconds_to_prepare)
         stages: dict[int, int] = {}
         if self._why_stopped:
             measurement.notes[self.key] = [self._why_stopped]
@@ -100,9 +98,9 @@ class Proof(Figure):
             controls = self._prove(measurement, "control proofs", _with_widest_margins(measurement.target, broken))
             _check_none_is_broken(controls | _stages_in(measurement.saved_batches(self.key)), survived)
             stages = self._prove(measurement, self.key, survived.nonzero()[:, 0])
-            uses = Counter(stages.values())
-            by_stage = ", ".join(f"{name} {uses[stage]:,}" for stage, name in enumerate(STAGES, start=1))
-            measurement.notes[self.key] = [f"Of {counted(int(survived.sum()), 'survivor')}, these proved: {by_stage}."]
+            uses = sorted(Counter(stages.values()).items())
+            by_stage = ", ".join(f"{count:,} by {STAGES[stage - 1]}" for stage, count in uses) or "none"
+            measurement.notes[self.key] = [f"Proved, of {counted(int(survived.sum()), 'survivor')}: {by_stage}."]
         outcomes = "".join(str(int(example in stages)) for example in range(len(survived)))
         return {"proved": Proved(outcomes, 100 * len(stages) / len(outcomes))}
 
