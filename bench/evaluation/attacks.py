@@ -162,21 +162,24 @@ class Fast(Attack):
             return _by_expectation(target, batch, 1)
         points, left, generator = batch.x.clone(), torch.arange(len(batch.x), device=target.device), batch.generator()
         needed, widened, passes = [], False, 0
+        speed_ups = []
         for surrogate in target.surrogates:
             if not len(left):
                 break
             attack_model, is_first = target.through(surrogate, self.dtype(target)), surrogate == target.surrogates[0]
             x, y = batch.x[left], batch.y[left]
-            found = fast_attack(attack_model, target.verifier, target.threat, x, y, generator, is_first)
+            coarse = target.attack_model(pgd_dtype(target.device)) if surrogate == Surrogate() else None
+            found = fast_attack(attack_model, target.verifier, target.threat, x, y, generator, is_first, coarse)
             points[left] = found.points
             left = left[~found.broken]
             widened |= found.widened
             passes += found.passes
+            speed_ups += [*attack_model.speed_ups, *(coarse.speed_ups if coarse else [])]
             if surrogate != Surrogate() and (is_first or found.broken.any()):
                 needed.append(str(surrogate))
         if widened:
             needed.append("restarts and a wider search")
-        return Attempt(points, {"needed": needed, "passes": passes})
+        return Attempt(points, {"needed": needed, "passes": passes, "speed_ups": speed_ups})
 
     def findings(self, details: list[dict[str, Any]], outcomes: list[Outcome]) -> Findings:
         needed = dict.fromkeys(means for batch in details for means in batch["needed"])

@@ -129,7 +129,7 @@ class Measurement:
             nonlocal breaks_kept
             x, y = self.subject.batch(indices)
             attempt = attack.run(target, Batch(x, y, indices, seed))
-            points, details = attempt.points, attempt.details | {"speed_ups": attack.attack_model(target).speed_ups}
+            points, details = attempt.points, {"speed_ups": attack.attack_model(target).speed_ups} | attempt.details
             if not attack.trusted or target.random:
                 allowed = threat.contains(points, x)
                 points = points.where(per_example(allowed, x), x)
