@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bench.sweep.versus import versus
     from bench.training.flow import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Result",
     "RunError",

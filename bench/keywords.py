@@ -122,6 +122,8 @@ class EvaluateKeywords(_Everywhere, _Suite, total=False):
     claim: Number
     corruptions: File
     skip_epochs: Switch
+    row: Name
+    prove: Switch
 
 
 class CheckpointKeywords(EvaluateKeywords, _ReadingData, total=False):
