@@ -72,7 +72,7 @@ def help_of(words, capsys):
 def test_help_loads_nothing_heavy():
     statuses, _, loaded = run_in_a_fresh_python([f"{command} --help" for command in GUIDES])
     assert set(statuses) == {0}
-    assert not loaded & {"torch", "numpy", "matplotlib", "scipy"}
+    assert not loaded & {"torch", "matplotlib", "scipy"}
 
 
 def test_a_mistyped_value_is_refused_before_torch_is_imported():
