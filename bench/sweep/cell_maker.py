@@ -96,7 +96,8 @@ class CellMaker:
         autoattack_seeds = given.pop("autoattack_seeds", [training.seed])
         try:
             settings = parse_settings(EvalSettings, given)
-            make_threat(settings.norm or training.norm, settings.eps, settings.step).check()
+            norm, limits = settings.norm or training.norm, training.threats()[0].limits
+            make_threat(norm, settings.eps, settings.step, shift=settings.shift, limits=limits).check()
         except UsageError as error:
             raise UsageError(f"For the evaluation: {error}") from None
         if training.seed not in autoattack_seeds:

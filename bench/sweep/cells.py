@@ -129,7 +129,8 @@ class Cell:
 
     def _training_digests(self) -> list[str | None]:
         table = [self.training.labels.file] if self.training.labels else []
-        return list(map(self.digests.of, [self.training.data, self.training.extra_data, *table]))
+        mask = [self.training.mask] if self.training.mask else []
+        return list(map(self.digests.of, [self.training.data, self.training.extra_data, *table, *mask]))
 
     def _evaluation_identity(self) -> dict[str, str]:
         """Identify the evaluation by its unusual settings only, so that a setting added later changes nothing."""

@@ -22,7 +22,6 @@ from bench.sweep.runner import Runner, SweepReport
 from bench.sweep.search import Search
 from bench.sweep.sides import Side
 from bench.sweep.spec import Spec
-from bench.threats import make_threat
 from bench.tuner.tuning import Pair
 from bench.wording import counted, duration
 
@@ -209,7 +208,7 @@ class Contest:
             shared = side.attacked_as
             assert shared
             seeds = f"{_between(self.looks[0], self.looks[-1])} seeds of {counted(shared.epochs, 'epoch')}"
-            threat = make_threat(shared.norm, shared.eps)
+            threat = shared.threats()[0]
             note(f"{Path(shared.data).name}, {threat.label}, {seeds}, in {self.runner.out}.")
         lines = []
         for name, budget in self.search.budgets.items():

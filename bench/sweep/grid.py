@@ -19,7 +19,7 @@ from bench.sweep.spec import Point, Spec
 from bench.sweep.spelling import recipe_key, spelling
 from bench.tuner.tuning import Pair
 
-_ON_ONE_BOARD = ("data", "norm", "eps")
+_ON_ONE_BOARD = ("data", "norm", "eps", "shift", "mask", "range")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from bench.records.identity import defining
 from bench.records.run import Run
 from bench.sweep.cells import Cell, stored_results
 from bench.sweep.status import Logged
-from bench.threats import make_threat
 from bench.training.settings import PLUGINS
 from bench.wording import cause
 
@@ -150,7 +149,7 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
     from bench.training.network import initial_model
     from bench.training.plugins import load_plugins
 
-    for warning in filter(None, {make_threat(cell.training.norm, cell.training.eps).warning() for cell in cells}):
+    for warning in filter(None, {cell.training.threats()[0].warning() for cell in cells if not cell.training.mask}):
         progress.note(warning)
     check_files(cells[0].evaluation)
     with own_random_state(torch.device("cpu")):

@@ -17,6 +17,7 @@ from bench.sweep.job import Job
 from bench.sweep.ranges import NOTHING_TO_TUNE, Asked, Plan, every_combination, updates, usual_search
 from bench.sweep.spec import Point
 from bench.sweep.spelling import differing_settings, folder_name, spelling
+from bench.threats.mask_files import NO_MASK
 from bench.training.settings import TrainSettings, layered
 from bench.tuner.space import DECAY, Range, is_number
 from bench.tuner.tuning import Tuning
@@ -25,7 +26,8 @@ from bench.wording import listing
 USUAL_TRIAL_SEED = 1000
 _MOST_HELD_OUT, _FEWEST_HELD_OUT = 5000, 1000
 _USUAL_VALIDATION_SIZE = 1000
-_READ_BY_A_TRIAL = ("norm", "eps", "step", "seed", "batch_size", "data_dir", "device", "plain", "trust_code")
+_THREAT = ("norm", "eps", "step", "shift", "mask")
+_READ_BY_A_TRIAL = (*_THREAT, "seed", "batch_size", "data_dir", "device", "plain", "trust_code")
 
 
 @dataclass(frozen=True)
@@ -182,14 +184,15 @@ class Side:
     def _under_threat_of(shared: TrainSettings | None, cell: Cell) -> Cell:
         """A cell that trains under another threat is still attacked under the shared one."""
         trained, asked = cell.training, cell.evaluation
-        if (
-            not shared
-            or (trained.norm, trained.eps) == (shared.norm, shared.eps)
-            or asked.eps is not None
-            or asked.norm
-        ):
+        if not shared:
             return cell
-        return replace(cell, evaluation=replace(asked, norm=shared.norm, eps=shared.eps))
+        if (trained.norm, trained.eps) != (shared.norm, shared.eps) and asked.eps is None and not asked.norm:
+            asked = replace(asked, norm=shared.norm, eps=shared.eps)
+        if trained.shift != shared.shift and asked.shift is None:
+            asked = replace(asked, shift=shared.shift)
+        if trained.mask != shared.mask and not asked.mask:
+            asked = replace(asked, mask=shared.mask or NO_MASK)
+        return replace(cell, evaluation=asked)
 
     # The record
 

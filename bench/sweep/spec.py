@@ -37,7 +37,7 @@ _EVALUATION = [*(field.name for field in fields(EvalSettings)), "autoattack_seed
 _PATHS = {"config", *(f.name for kind in (TrainSettings, EvalSettings) for f in fields(kind) if f.metadata["path"])}
 _WITH_PARAMETERS = (*PLUGINS, "attack")
 # Candidates that differ in one of these are validated on different tasks.
-_CONDITIONS = ("data", "norm", "eps", "train_size", "val_size")
+_CONDITIONS = ("data", "norm", "eps", "shift", "mask", "range", "train_size", "val_size")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def spelling(settings: TrainSettings) -> dict[str, Any]:
         if plugins := {item: plugin for item in items if (plugin := plugin_in(item))}:
             flat[name] = ",".join(plugins[item].short_target if item in plugins else item for item in items)
             flat |= {f"{name}.{key}": value for plugin in plugins.values() for key, value in plugin.parameters.items()}
-    paths = [name for name in ("data", "extra_data", "labels", "init", "arch") if flat[name]]
+    paths = [name for name in ("data", "extra_data", "labels", "mask", "init", "arch") if flat[name]]
     return flat | {name: PureWindowsPath(flat[name]).name for name in paths}
 
 
