@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+from bench.keywords import SweepKeywords
 from bench.leaderboards.planning import adopt_plan
 from bench.progress import SILENT, Progress
 from bench.settings import by_field_name
@@ -25,7 +26,7 @@ def run_sweep(
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
     progress: Progress = SILENT,
-    **overrides: Any,
+    **overrides: Unpack[SweepKeywords],
 ) -> SweepReport:
     """Train, evaluate and rank the cells of a preset or a TOML file. The keywords are the flags of `bench sweep`.
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from bench.errors import RunError, UsageError
+from bench.keywords import VersusKeywords
 from bench.leaderboards.comparing import ComparisonReport
 from bench.plugins.naming import plugin_from
 from bench.progress import SILENT, Progress
@@ -51,7 +52,7 @@ def versus(
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
     progress: Progress = SILENT,
-    **given: Any,
+    **given: Unpack[VersusKeywords],
 ) -> ComparisonReport:
     """Hold each of `others` against `baseline`. A side is words, or your loss. The keywords are `bench versus`'s flags.
 
