@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from bench.attacks.counting import count_passes
 from bench.attacks.graphs import graph_cache
 from bench.attacks.modes import allows_tf32
 from bench.errors import out_of_memory
@@ -117,6 +118,7 @@ class AttackModel:
 
     def forward(self, x: Tensor) -> Tensor:
         self._in_tf32 = allows_tf32(x.device)
+        count_passes(len(x) * (2 if x.requires_grad else 1))
         logits: Tensor = self.fused(self.network, x)(self._laid_out(x))
         return logits.float()  # a model may use autocast inside
 
