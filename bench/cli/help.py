@@ -2,7 +2,7 @@
 
 from argparse import Action, ArgumentParser, RawDescriptionHelpFormatter
 from dataclasses import dataclass
-from textwrap import fill
+from textwrap import fill, wrap
 
 _WIDTH = 78
 
@@ -97,6 +97,7 @@ VALUE_NAMES = {
     "fixed": "LIST",
     "freeze": "LIST",
     "gap": "POINTS",
+    "ignore": "LIST",
     "image_size": "PIXELS",
     "init": "MODEL",
     "labels": "FILE",
@@ -110,8 +111,15 @@ VALUE_NAMES = {
     "shift": "PIXELS",
     "suite": "SUITE",
     "target": "CLASS",
+    "trainer": "FILE.py:NAME",
     "weight_decay": "DECAY",
 }
+
+
+class _Formatter(RawDescriptionHelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Keep a name such as preact-resnet18 in one piece, so that it can be copied."""
+        return wrap(text, width, break_on_hyphens=False, break_long_words=False)
 
 
 def help_text(parser: ArgumentParser, *, every_flag: bool) -> str:
@@ -124,7 +132,7 @@ def help_text(parser: ArgumentParser, *, every_flag: bool) -> str:
         sections = {"positional arguments": positionals, "common options": common}
         ending = f"For all options, run {parser.prog} --help-all."
 
-    formatter = RawDescriptionHelpFormatter(parser.prog, max_help_position=27)
+    formatter = _Formatter(parser.prog, max_help_position=27)
     any_options = Action(["options"], "options", nargs=0)  # In the usage line, it stands for all the flags.
     formatter.add_usage(None, [any_options, *positionals], [])
     formatter.add_text(fill(parser.description or "", _WIDTH))

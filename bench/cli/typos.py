@@ -15,6 +15,7 @@ from bench.data.headers import dataset_name, existing_data
 from bench.errors import UsageError
 from bench.evaluation.asked_threats import asked_threats
 from bench.models.names import check_architecture
+from bench.plugins.naming import plugin_in
 from bench.row_words import row_words
 from bench.settings import field_name, parse_settings
 from bench.speed import KEYS
@@ -34,6 +35,8 @@ def refuse_typos(parser: ArgumentParser, args: Namespace) -> None:
             continue
         if isinstance(action, SettingFlag):
             _check_setting(action.kind, action.dest, value)
+            for item in value if action.repeatable else [value]:
+                _check_plugin_file(item)
         if check := _FLAG_CHECKS.get(action.dest):
             check(value)
     if check := _COMMAND_CHECKS.get(args.command):
@@ -44,6 +47,13 @@ def _check_setting(kind: Any, name: str, value: Any) -> None:
     # Training under several norms takes a radius for each.
     for item in items_of(value) if name == "eps" else [value]:
         parse_settings(kind, {name: item})
+
+
+def _check_plugin_file(value: Any) -> None:
+    plugin = plugin_in(value)
+    # A comma may part a list, as in --augment flip,mine.py:blend.
+    if plugin and plugin.is_file and "," not in plugin.location and not Path(plugin.location).expanduser().is_file():
+        raise UsageError(f"Cannot import {plugin.target}: there is no file {Path(plugin.location).absolute()}.")
 
 
 def _check_data(value: str) -> None:
@@ -73,10 +83,18 @@ def _check_versus(args: Namespace) -> None:
             settings += [(field_name(name), value) for value in items_of(values)]
     known = {field.name for field in fields(TrainSettings)}
     for name, value in settings:
+        _check_plugin_file(value)
         if name in known:
             _check_setting(TrainSettings, name, value)
         if name in _FLAG_CHECKS:
             _FLAG_CHECKS[name](value)
+
+
+def _check_eval(args: Namespace) -> None:
+    asked_threats(args.norm, args.eps)
+    match args.checkpoint:  # Among several models, one that is missing does not stop the others.
+        case [source] if ":" not in source and not Path(source).expanduser().exists():
+            raise UsageError(f"Cannot read {source}: No such file or directory.")
 
 
 def _check_sweep(args: Namespace) -> None:
@@ -105,7 +123,7 @@ _FLAG_CHECKS: dict[str, Callable[[Any], object]] = {
     "workers": lambda count: whole_number("--workers", count, 1),
 }
 _COMMAND_CHECKS: dict[str, Callable[[Any], object]] = {
-    "eval": lambda args: asked_threats(args.norm, args.eps),
+    "eval": _check_eval,
     "speed": _check_measurements,
     "sweep": _check_sweep,
     "versus": _check_versus,
