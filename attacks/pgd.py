@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.attacks import output_gradients
+from bench.attacks.aims import Aim
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.verifier import Verifier
 from bench.threats import Threat
@@ -31,14 +32,27 @@ def _step(
     return logits, attack_model.fused(_advance, x)(threat, point, gradient, x)
 
 
-def _searched_by_the_threat(attack_model: AttackModel, threat: Threat, x: Tensor, goal: Tensor) -> Tensor:
-    """Raise the cross-entropy by the threat's own search. Against probabilities, that raises their KL divergence."""
+def _searched_by_the_threat(
+    attack_model: AttackModel,
+    threat: Threat,
+    x: Tensor,
+    start: Tensor,
+    goal: Tensor,
+    output_gradient: OutputGradient = output_gradients.cross_entropy,
+    score: Callable[[Tensor, Tensor], Tensor] = output_gradients.margin,
+) -> Tensor:
+    """Run the threat's own search in place of PGD. Unless told otherwise, it returns its most misclassified point."""
 
-    def search(x: Tensor, goal: Tensor) -> Tensors:
-        loss = partial(F.cross_entropy, target=goal, reduction="none")
-        return (threat.search(attack_model, x, loss, thorough=False),)
+    def search(x: Tensor, start: Tensor, goal: Tensor) -> Tensors:
+        aim = Aim(lambda logits: score(logits, goal), lambda logits: output_gradient(logits, goal))
+        return (threat.search(attack_model, x, start, aim),)
 
-    return attack_model.in_batches(search, x, goal)[0]
+    return attack_model.in_batches(search, x, start, goal)[0]
+
+
+def _loss(logits: Tensor, goal: Tensor) -> Tensor:
+    """Return the cross-entropy. Against probabilities, it differs from their KL divergence by a constant."""
+    return F.cross_entropy(logits, goal, reduction="none")
 
 
 def last_iterate(
@@ -46,7 +60,7 @@ def last_iterate(
 ) -> Tensor:
     """Training's attack: climb `output_gradient(logits, goal)` from `x + start`."""
     if threat.has_search:
-        return _searched_by_the_threat(attack_model, threat, x, goal)
+        return _searched_by_the_threat(attack_model, threat, x, start, goal, output_gradient, _loss)
 
     def search(x: Tensor, start: Tensor, goal: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -62,7 +76,7 @@ def early_stopped(
 ) -> Tensor:
     """The attack of Friendly Adversarial Training: stop at an example's (`patience` + 1)th misclassified iterate."""
     if threat.has_search:
-        return _searched_by_the_threat(attack_model, threat, x, y)
+        return _searched_by_the_threat(attack_model, threat, x, start, y, score=_loss)
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -97,7 +111,7 @@ def worst_iterate(
     Where there is none it returns the last, since an attack model in 16 bits cannot tell which came nearest.
     """
     if threat.has_search:
-        return _searched_by_the_threat(attack_model, threat, x, y)
+        return _searched_by_the_threat(attack_model, threat, x, threat.start(x, generator), y)
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point = threat.project(x + start, x)
@@ -116,7 +130,7 @@ def until_broken(
 ) -> Tensor:
     """Evaluation's attack: `worst_iterate`, with no further steps on an example once the verifier finds it broken."""
     if threat.has_search:
-        return _searched_by_the_threat(attack_model, threat, x, y)
+        return _searched_by_the_threat(attack_model, threat, x, threat.start(x, generator), y)
 
     def advance(steps: int, x: Tensor, y: Tensor, point: Tensor, best: Tensor, margin: Tensor) -> Tensors:
         for _ in range(steps):

@@ -6,12 +6,14 @@ Records, leaderboards and the command line use this package too, so importing it
 from bench.errors import UsageError
 from bench.threats.balls import L1, L2, Linf
 from bench.threats.limits import PIXELS, Limits, Table
+from bench.threats.regions import L0, Patch
+from bench.threats.spatial import Spatial
 from bench.threats.threat import CIFAR_VALUES, Threat
 from bench.wording import guess_or_choices
 
 __all__ = ["BALLS", "DEFAULT_NORM", "THREATS", "Limits", "Table", "Threat", "make_threat", "norm_name"]
 
-THREATS: dict[str, type[Threat]] = {kind.norm: kind for kind in (L2, Linf, L1)}
+THREATS: dict[str, type[Threat]] = {kind.norm: kind for kind in (L2, Linf, L1, L0, Patch, Spatial)}
 BALLS = (L2.norm, Linf.norm, L1.norm)  # These are what --norm all means.
 DEFAULT_NORM = L2.norm
 

@@ -98,7 +98,11 @@ def fingerprints(x: Tensor) -> Tensor:
     import torch
 
     bits = x.detach().float().flatten(1).contiguous().view(torch.int32).long()
-    # The multipliers are those of the SplitMix64 generator. Products wrap around.
-    mixed = (bits + (torch.arange(bits.shape[1], device=x.device) << 32)) * -4658895280553007687
+    return scrambled(bits + (torch.arange(bits.shape[1], device=x.device) << 32)).sum(1)
+
+
+def scrambled(numbers: Tensor) -> Tensor:
+    """Mix the bits of each 64-bit integer. The multipliers are the SplitMix64 generator's, and products wrap around."""
+    mixed = numbers * -4658895280553007687
     mixed = (mixed ^ (mixed >> 29)) * -7723592293110705685
-    return (mixed ^ (mixed >> 32)).sum(1)
+    return mixed ^ (mixed >> 32)

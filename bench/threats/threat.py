@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from bench.threats.limits import PIXELS, Limits
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
+
+    from bench.attacks.aims import Aim
+    from bench.attacks.attack_model import AttackModel
+    from bench.attacks.hunt import Hunt
 
 CIFAR_VALUES = 3 * 32 * 32
 _MOST_VALUES_OF_A_TINY_IMAGE = 16 * 16
@@ -38,14 +41,6 @@ class UsualSizes:
         if values <= _MOST_VALUES_OF_A_TINY_IMAGE:
             return self.tiny or self.cifar
         return (self.mnist if values == _MNIST_VALUES else None) or self.cifar
-
-
-class Searched(Protocol):
-    """The model, as a threat's own search may use it."""
-
-    def logits(self, x: Tensor) -> Tensor: ...
-
-    def gradient(self, x: Tensor, output_gradient: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ class Threat(ABC):
     wider_sizes: ClassVar[tuple[float, ...]] = ()
     # What runs under PGD's name, in words, if the threat has a search of its own. It may hold {steps}.
     in_place_of_pgd: ClassVar[str | None] = None
-    # Whether `search` takes the place of gradient steps.
+    # Whether `search` and `hunt` take the place of gradient steps.
     has_search: ClassVar[bool] = False
 
     # What it is called, and its defaults. Nothing in this part needs torch.
@@ -240,12 +235,17 @@ class Threat(ABC):
         """Propose a random search's next point, by pushing a window of `point` the way that `signs` say."""
         return self.project(point + 2 * self.radius * self.direction(window * signs), x)
 
-    def search(self, model: Searched, x: Tensor, loss: Callable[[Tensor], Tensor], thorough: bool) -> Tensor:
-        """Return for each example the allowed input with the highest `loss(logits)` that can be found.
+    # A threat that plain gradient steps search badly writes these two, and sets `has_search`.
 
-        A threat that gradient steps search badly writes this and sets `has_search`. Training and PGD's figure then
-        use it as it is, and the fast, deep and targeted attacks use it with `thorough`.
+    def search(self, attack_model: AttackModel, x: Tensor, start: Tensor, aim: Aim) -> Tensor:
+        """Take PGD's place in training, validation and PGD's figure: return an allowed input with a high score.
+
+        All its luck comes from `start`, a random perturbation, so that a GPU can replay it as a graph.
         """
+        raise NotImplementedError
+
+    def hunt(self, hunt: Hunt) -> None:
+        """Take the place of the fast, deep and targeted attacks: search for breaks, which `hunt` verifies and keeps."""
         raise NotImplementedError
 
 
