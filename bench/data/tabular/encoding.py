@@ -66,7 +66,7 @@ class TableEncoding:
     label: str
     numbers: tuple[NumberColumn, ...]
     texts: tuple[TextColumn, ...]
-    fixed: tuple[str, ...] = ()  # These are the number columns that --fixed names.
+    fixed: tuple[str, ...] = ()  # These are the columns that --fixed names.
     ignored: tuple[str, ...] = ()
     divided_sha256: str | None = None  # This identifies the rows, if bench itself held the test rows out of them.
 

@@ -182,7 +182,7 @@ class _Reader:
             return trained
         whole = next(iter(self.parts.values()))
         fixed = {table.find(whole.title(name)) for name in self.options.fixed}
-        return replace(trained, fixed=tuple(column.title for column in trained.numbers if column.title in fixed))
+        return replace(trained, fixed=tuple(sorted(title for title in trained.columns if title in fixed)))
 
     def _encoded(self, table: Cells) -> tuple[TableEncoding, Rows]:
         """Decide what each column is, and read the rows. The ranges are filled in once the training rows are known."""
@@ -194,7 +194,7 @@ class _Reader:
         )
         texts = tuple(TextColumn.of(title, table.columns[title]) for title in titles if title not in numbers)
         unranged = tuple(NumberColumn(title, 0, 1) for title in numbers)
-        held = tuple(title for title in numbers if title in fixed)
+        held = tuple(sorted(set(fixed).intersection(titles)))
         ignored = tuple(table.title(name) for name in self.options.ignore or ())
         encoding = TableEncoding(self.label, unranged, texts, held, ignored)
         return encoding, vectors(table, numbers, texts)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from bench.evaluation.figures.figure import Figure, FigureTable, ResultFields
 from bench.records.result import MovedColumn, Result
+from bench.wording import counted
 
 if TYPE_CHECKING:
     from bench.evaluation.measurement import Measurement
 
-_BREAKS_EXPLAINED = 500
 _COLUMNS_LISTED, _COLUMNS_DRAWN = 10, 25
 _LONGEST_TITLE = 32
 
@@ -34,7 +34,9 @@ class MovedColumns(Figure):
         subject, verifier = measurement.subject, measurement.target.verifier
         if not (measurement.breaks and subject.dataset and (table := subject.dataset.table)):
             return {}
-        broken = sorted(measurement.breaks)[:_BREAKS_EXPLAINED]
+        if measurement.plan.is_for_a_verdict:
+            return {}
+        broken = sorted(measurement.breaks)[: measurement.plan.pictured]
         x, y = subject.batch(torch.tensor(broken))
         points = torch.stack([measurement.breaks[example] for example in broken]).to(x.device)
         rival = verifier.logits(points).scatter(1, y[:, None], -torch.inf).argmax(1, keepdim=True)
@@ -71,13 +73,14 @@ class MovedColumns(Figure):
             [
                 column.title,
                 f"{column.effect:.1f}",
-                f"{column.move:.4g}",
+                _number(column.move),
                 f"{column.raised:.0f}",
                 f"{column.lowered:.0f}",
             ]
             for column in moved[:_COLUMNS_LISTED]
         ]
-        caption = "The columns that the breaks move, by their share of the effect. Moves are in the table's units."
+        broken = result.outcomes["clean"].count("1") - result.outcomes["best_known"].count("1")
+        caption = f"The attacks broke {counted(broken, 'row')} by moving these columns. Moves are in the table's units."
         if len(moved) > len(rows):
             caption += f" The result lists all {len(moved):,}."
         return FigureTable(["Column", "Effect (%)", "Mean move", "Raised (%)", "Lowered (%)"], rows, caption)
@@ -92,9 +95,16 @@ class MovedColumns(Figure):
         shown = result.moved_columns[:_COLUMNS_DRAWN]
         figure, ((panel,),) = panels(rows=1, columns=1, width=7, height=1.6 + 0.22 * len(shown))
         bars = panel.barh(range(len(shown)), [column.effect for column in shown], color=ROBUST)
-        panel.bar_label(bars, [f"±{column.move:.3g}" for column in shown], padding=3, size=8)
-        panel.set_yticks(range(len(shown)), [plain(column.title)[:_LONGEST_TITLE] for column in shown])
-        panel.set(xlabel="share of the effect (%), with the mean move in the table's units", ylim=(len(shown), -1))
+        panel.bar_label(bars, [f"±{_number(column.move)}" for column in shown], padding=3, size=8)
+        titles = [plain(column.title)[:_LONGEST_TITLE] for column in shown]
+        panel.set_yticks(range(len(shown)), titles, parse_math=False)
+        panel.set_axisbelow(True)
+        panel.set(xlabel="share of the effect (%), beside the mean move in the table's units", ylim=(len(shown), -1))
         panel.margins(x=0.15)
         panel.grid(False, axis="y")
         save_figure(path, figure, f"{result.name}: the columns that breaks move\n{result.threat.label}")
+
+
+def _number(value: float) -> str:
+    """Give three digits, with no exponent for a large value such as an income."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
