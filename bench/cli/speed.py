@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", metavar="KEY", default=KEYS, help=f"some of {', '.join(KEYS)}")
-    parser.add_argument("--data", metavar="X", help="for rapid: train on this, such as cifar10 (made-up colour digits)")
-    parser.add_argument("--device", metavar="X", help="cpu, cuda, cuda:N or mps (the best there is)")
+    parser.add_argument("--data", metavar="DATA", help="train on this, such as cifar10 (made-up colour digits)")
+    parser.add_argument("--device", metavar="DEVICE", help="cpu, cuda, cuda:N or mps (the best there is)")
 
 
 def run(args: Namespace) -> int:

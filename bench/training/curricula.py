@@ -76,7 +76,8 @@ class Friendly(Curriculum):
         settings, threat = self.settings, None
         confidence, papers_rate = settings.value_of(methods.FT_CONFIDENCE), settings.value_of(methods.FT_RATE)
         if papers_rate is None:
-            threat = make_threat(settings.norm, settings.eps or None, values=self.example.numel())
+            values, limits = self.example.numel(), settings.threats()[0].limits
+            threat = make_threat(settings.norm, settings.eps or None, values=values, limits=limits).as_ball(values)
             rate = threat.radius / max(1, settings.value_of(methods.FT_STEPS))
         else:
             rate = papers_rate / batch_size

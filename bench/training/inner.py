@@ -33,8 +33,8 @@ class Inner:
 
     @property
     def passes(self) -> int:
-        """Each example takes this many passes, since a step is a forward and a backward pass and none is skipped."""
-        return self.passes_before_steps + 2 * self.threat.steps
+        """Each example takes this many passes, since no step is skipped."""
+        return self.passes_before_steps + self.threat.passes
 
 
 def likeliest(y: Tensor) -> Tensor:

@@ -59,6 +59,7 @@ class Stepper:
         progress: Progress = SILENT,
         examples: int | None = None,
         *,
+        threats: list[Threat] | None = None,
         muon_takes_embeddings: bool = False,
     ) -> None:
         self.settings, self.model, self.cluster, self.progress = settings, model, cluster, progress
@@ -72,8 +73,8 @@ class Stepper:
         self.plugins = load_plugins(settings)
         self.objective = Objective(settings, self.plugins.loss)
         self.takes_context = any(plugin.takes_context for plugin in self.plugins.all)
-        self.threats = settings.threats()
-        self.effects = Effects(self.threats[0], x.device)
+        self.threats = threats or settings.threats()  # Only the data's own know of a mask or a table's columns.
+        self.effects = Effects(self.threats[0].as_ball(x[0].numel()), x.device)
         examples = examples or settings.batch_size * updates_per_epoch
         self.contexts = Contexts(settings, examples, classes, updates_per_epoch, cluster, x.device)
         if settings.freeze:

@@ -18,7 +18,7 @@ from bench.errors import AttackError, Diverged
 from bench.hardware.devices import generator_for
 from bench.plugins.naming import is_own
 from bench.records.balance import mean_over_classes
-from bench.threats import Threat, make_threat
+from bench.threats import Threat
 from bench.training.inner import inner_attack, one_step
 from bench.training.settings import TrainSettings
 from bench.training.step import Stepper
@@ -78,7 +78,7 @@ class _Batch:
         self.stepper, self.x, self.y = stepper, x, y
         self.attack_model = stepper.attack_model
         self.verifier = Verifier(stepper.model, self.attack_model.rows)
-        self.threats = [make_threat(threat.norm, threat.eps, steps=_STEPS) for threat in stepper.threats if threat.eps]
+        self.threats = [threat.in_steps(_STEPS) for threat in stepper.threats if threat.eps]
         self._fgsm_margins: dict[Threat, Tensor] = {}
 
     def survivors(self, generator: torch.Generator) -> dict[str, Tensor]:
