@@ -9,6 +9,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from bench.leaderboards import cautions
+from bench.leaderboards.averaging import averaged
 from bench.leaderboards.checkpoints import (
     AUTOATTACK,
     CLEAN,
@@ -17,17 +18,26 @@ from bench.leaderboards.checkpoints import (
     Criterion,
     grouped,
     merge,
+    threat_of,
     with_criterion,
 )
 from bench.leaderboards.comparisons import Comparison
+from bench.leaderboards.conclusions import conclusions
 from bench.leaderboards.lost_seeds import LostSeed
 from bench.leaderboards.rows import Row, make_rows, with_lost_seeds
-from bench.leaderboards.selection import distinct, fits, optimiser_pairs, rows_meant, unmatched_words, with_studies
+from bench.leaderboards.selection import (
+    fits,
+    optimiser_pairs,
+    repeats_of,
+    rows_meant,
+    studies_in,
+    unmatched_words,
+    with_studies,
+)
 from bench.leaderboards.study import Studies, Study
 from bench.leaderboards.text import digest, slug
 from bench.records.paths import without_folders
-from bench.records.result import Result
-from bench.threats import make_threat
+from bench.records.result import Result, ThreatInfo
 from bench.wording import listing
 
 Made = TypeVar("Made")
@@ -49,8 +59,7 @@ class Board:
     data_sha256: str
     data_notes: list[str]
     examples: int
-    norm: str
-    eps: float
+    threat_info: ThreatInfo
     criterion: Criterion | None  # There is none unless some attack covers every example of every row.
     rows: list[Row]  # The best come first, and those in doubt last.
     baseline_words: str | None  # The words by which the user picked a baseline.
@@ -59,11 +68,31 @@ class Board:
 
     @property
     def id(self) -> str:
-        return f"{slug(self.data)}-{self.norm}-{digest(self.data_sha256, self.eps)}"
+        _, *size_and_limits = self.threat_info.identity
+        name = f"{slug(self.data)}-{self.norm}-{digest(self.data_sha256, *size_and_limits)}"
+        return f"{name}-balanced" if self.balanced else name
+
+    @property
+    def norm(self) -> str:
+        return self.threat_info.norm
+
+    @property
+    def eps(self) -> float:
+        return self.threat_info.eps
+
+    @property
+    def peer_name(self) -> str | None:
+        """Return RobustBench's name for its threat, if published figures are about such a threat on pixels."""
+        return None if self.threat_info.range else self.threat_info.as_threat().peer_name
+
+    @property
+    def balanced(self) -> bool:
+        """Return whether its accuracies are means over classes."""
+        return bool(self.rows[0].classes)
 
     @property
     def threat(self) -> str:
-        threat = make_threat(self.norm, self.eps)
+        threat = self.threat_info.as_threat()
         return f"{threat.symbol}, {threat.size_label}"
 
     @property
@@ -85,11 +114,15 @@ class Board:
 
     @cached_property
     def studies(self) -> list[Study]:
-        return distinct(study for row in self.rows for study in row.studies)
+        return studies_in(self.rows)
 
     @cached_property
     def candidates(self) -> list[Row]:
         """List the rows that the words for the baseline fit: the user's, else those of a study that picks one row."""
+        for words in [self.baseline_words] if self.baseline_words else [study.baseline for study in self.studies]:
+            # A question that is asked on several networks has a baseline for each. The first one stands for them.
+            if words and (repeats := repeats_of(words, self.rows)):
+                return repeats[:1]
         if self.baseline_words:
             return rows_meant(self.baseline_words, self.rows)
         meant = (rows_meant(study.baseline, self.rows) for study in self.studies if study.baseline)
@@ -116,7 +149,12 @@ class Board:
                 controls = [row for row in members if fits(control_words, row, study)]
                 for pair in product(rows, controls):
                     pairs.setdefault(frozenset(pair), pair)
-        return self._compared(pairs.values())
+        return [pair for pair in self._compared(pairs.values()) if pair.planned]
+
+    @property
+    def repeats_a_question(self) -> bool:
+        """Return whether its plan asks one question on several networks, so that each has a baseline of its own."""
+        return len({pair.condition for pair in self.planned}) > 1
 
     @property
     def asked(self) -> list[Comparison]:
@@ -156,12 +194,13 @@ class Board:
     @cached_property
     def warnings(self) -> list[str]:
         """List what a reader must know before quoting the board, the gravest first."""
+        unplanned = [] if self.repeats_a_question else self.comparisons
         return [
             *cautions.lost_recipe_warnings(self.lost),
             *self._warnings_on_words(),
             *(warning for study in self.studies for warning in cautions.attempt_warnings(study, self.id)),
             *cautions.measurement_warnings(self.rows, self.criterion),
-            *cautions.fairness_warnings(self.rows, [*self.planned, *self.comparisons, *self.optimisers]),
+            *cautions.fairness_warnings(self.rows, [*self.planned, *unplanned, *self.optimisers]),
             *self.data_notes,
             *cautions.short_run_warnings(self.optimisers, self.data_key),
         ]
@@ -175,6 +214,11 @@ class Board:
             yield f"No row fits these words in board.json: {listing(quoted)}."
         if len(self.planned) > sum(len(study.planned) for study in self.studies):
             yield "The words of a planned pair fit several rows, so the intervals are too narrow. Add words."
+
+
+def conclusions_of(boards: Sequence[Board]) -> list[str]:
+    """Say where each gain holds, of the questions that were asked on several data sets or networks."""
+    return conclusions([pair for board in boards for pair in board.planned])
 
 
 def per_board(work: Callable[[Board], Made]) -> Callable[[Board], Made]:
@@ -196,21 +240,25 @@ def make_boards(
     names: Mapping[str, str] | None = None,
     studies: Studies | None = None,
     lost: Sequence[LostSeed] = (),
+    balanced: bool | None = None,
 ) -> list[Board]:
     boards = []
-    for (sha256, examples, norm, eps), same in grouped(results, _conditions).items():
-        criterion, checkpoints = with_criterion(merge(same), examples, eps)
+    for (sha256, examples, _), same in grouped(results, _conditions).items():
+        threat = min(map(threat_of, same), key=lambda threat: threat.label)  # One mask may have several names.
+        criterion, checkpoints = with_criterion(merge(same), examples, threat.eps)
         rows = [replace(with_lost_seeds(row, lost), criterion=criterion) for row in make_rows(checkpoints)]
-        rows = _ranked(with_studies(rows, studies or {}, names or {}), criterion)
+        rows = averaged(with_studies(rows, studies or {}, names or {}), balanced)
+        criterion = rows[0].criterion
+        rows = _ranked(rows, criterion)
         data = min(result.data.name for result in same)
         notes = sorted({result.data.note for result in same} - {""})
-        boards.append(Board(data, sha256, notes, examples, norm, eps, criterion, rows, baseline))
-    boards.sort(key=lambda board: (board.data, board.norm, board.eps, -board.examples, board.data_sha256))
+        boards.append(Board(data, sha256, notes, examples, threat, criterion, rows, baseline))
+    boards.sort(key=lambda board: (board.data, board.threat_info.identity, -board.examples, board.data_sha256))
     return _with_what_has_no_row(boards, lost)
 
 
-def _conditions(result: Result) -> tuple[str, int, str, float]:
-    return result.data.sha256, result.examples, result.threat.norm, float(result.threat.eps)
+def _conditions(result: Result) -> tuple[str, int, ThreatInfo]:
+    return result.data.sha256, result.examples, threat_of(result)
 
 
 def _ranked(rows: Sequence[Row], criterion: Criterion | None) -> list[Row]:

@@ -4,18 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any, TypeVar
 
+from bench.errors import ResultError
 from bench.leaderboards.text import joined, radius
 from bench.methods import OUTER_OPTIMIZERS, parameters_of
 from bench.records.identity import CODE, run_identity
 from bench.records.intervals import survivors
-from bench.records.result import Flag, ModelInfo, Result, TrainingInfo
+from bench.records.result import Flag, ModelInfo, Result, ThreatInfo, TrainingInfo
 from bench.records.upgrade import with_lent_hashes
 from bench.records.variants import with_variants_apart
 from bench.suites import ATTACKS, HALF_PRECISIONS, attack_of
-from bench.threats import make_threat
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -24,6 +25,7 @@ Settings = dict[str, Any]
 
 CLEAN, BEST_KNOWN, PGD, FAST, AUTOATTACK = "clean", "best_known", "pgd20", "fast", "autoattack"
 COMBINED = "combined"  # The survivors of the attacks that all rows met, where some rows met more.
+PROVED = "proved"  # The examples that no allowed input can break. This figure is a lower bound.
 SHORT_HASH = 6  # A label shows this many characters of a hash.
 OUTER_PARAMETERS = {parameter.name for outer in OUTER_OPTIMIZERS.values() for parameter in outer.parameters}
 _NOT_RECIPE = {"seed", "data", "diagnostics"}  # The data count by their hash.
@@ -74,6 +76,7 @@ class Checkpoint:
     flags: list[Flag]
     results: list[Result]
     stored_code: dict[str, str]  # The hashes as its run stored them. `code` also tells apart how the code behaved.
+    row: str = ""  # The name of the row in which an outside checkpoint counts as one seed.
 
     @property
     def seed(self) -> Any:
@@ -81,7 +84,7 @@ class Checkpoint:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return _model_of(self.results[0]), self.recipe
+        return _model_of(self.results[0]), self.recipe, self.row
 
     @property
     def has_edited_network(self) -> bool:
@@ -105,9 +108,17 @@ class Criterion:
 
     key: str  # Every checkpoint has outcomes under this key.
     attacks: list[str]  # The attacks whose breaks it counts, the weakest first.
+    balanced: bool = False  # Whether accuracy is the mean over classes.
 
     @property
     def name(self) -> str:
+        return f"{self.measure} (mean over classes)" if self.balanced else self.measure
+
+    @property
+    def measure(self) -> str:
+        """Name the attacks, or whatever else tells a correct example from a lost one."""
+        if self.key == PROVED:
+            return "proved accuracy"
         if self.key in (BEST_KNOWN, COMBINED):
             return f"the best known over {joined([attack_of(key).name for key in self.attacks])}"
         return "clean accuracy" if self.key == CLEAN else attack_of(self.key).name
@@ -126,11 +137,25 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def is_attack(key: str) -> bool:
     """Return whether the outcomes under this key are one attack's robust accuracy. A targeted attack's are not."""
-    return key not in (CLEAN, BEST_KNOWN, COMBINED, "targeted") and not key.startswith(f"{AUTOATTACK}/")
+    return key not in (CLEAN, BEST_KNOWN, COMBINED, PROVED, "targeted") and not key.startswith(f"{AUTOATTACK}/")
 
 
 def weakest_first(keys: Iterable[str]) -> list[str]:
     return sorted(filter(is_attack, set(keys)), key=lambda key: (attack_of(key).strength, key))
+
+
+def threat_of(result: Result) -> ThreatInfo:
+    """Return the set of inputs that the result allowed. PGD's step is no part of that, so it is left out."""
+    return replace(result.threat, eps=float(result.threat.eps), step=0.0)
+
+
+def threat_fields(threat: ThreatInfo) -> dict[str, Any]:
+    """Describe a threat for JSON or CSV. Beside its norm and size, it has only the fields that apply."""
+    further = {"shift": threat.shift, "range": threat.range, "mask": threat.mask, "fixed": threat.fixed}
+    found = {"norm": threat.norm, "eps": threat.eps} | {
+        key: value for key, value in further.items() if value is not None
+    }
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in found.items()}
 
 
 def settings_of(training: TrainingInfo) -> Settings:
@@ -176,7 +201,9 @@ def _merge_one(
         protocols[key] = preferred[key] if preferred[key] in by_protocol else min(by_protocol, key=str)
         outcomes[key] = survivors([result.outcomes[key] for result in by_protocol[protocols[key]]])
     flags = sorted({flag for result in results for flag in result.flags}, key=lambda flag: (flag.code, flag.message))
-    trained = [result for result in results if result.training]
+    if proved := _proved(results):
+        outcomes[PROVED] = proved
+    in_a_row = [result for result in results if result.training] or [result for result in results if result.row]
     return [
         Checkpoint(
             first.name,
@@ -189,9 +216,27 @@ def _merge_one(
             flags,
             results,
             stored_code[first.name, first.model.sha256],
+            row,
         )
-        for recipe, (first, *_) in grouped(trained or results, _recipe_of).items()
+        for (recipe, row), (first, *_) in grouped(in_a_row or results, _recipe_and_row).items()
     ]
+
+
+def _proved(results: Sequence[Result]) -> str:
+    """Unite the proofs of one model. A break of a proved example means that one of the two is wrong."""
+    if not (proofs := [int(result.proved.outcomes, 2) for result in results if result.proved]):
+        return ""
+    proved = reduce(or_, proofs)
+    if contradicted := proved & ~int(survivors([result.outcomes[BEST_KNOWN] for result in results]), 2):
+        raise ResultError(
+            f"The results of {results[0].name} contradict each other: an attack broke {contradicted.bit_count():,} of "
+            "the examples that --prove had proved. Neither figure can be trusted. Please report this."
+        )
+    return f"{proved:0{results[0].examples}b}"
+
+
+def _recipe_and_row(result: Result) -> tuple[Recipe, str]:
+    return _recipe_of(result), "" if result.training else result.row or ""
 
 
 def with_criterion(
@@ -259,8 +304,8 @@ def _protocol(attack: str, result: Result) -> Protocol:
             version="" if result.autoattack_version == "standard" else result.autoattack_version,
             half_precision=not used.isdisjoint(HALF_PRECISIONS),
         )
-    threat = result.threat
-    has_usual_step = math.isclose(threat.step, make_threat(threat.norm, threat.eps).step, rel_tol=1e-3)
+    threat = result.threat.as_threat()
+    has_usual_step = math.isclose(threat.step, threat.usual_step(threat.eps, threat.limits), rel_tol=1e-3)
     reads_step = attack == PGD or attack not in ATTACKS
     step = radius(threat.step) if reads_step and not has_usual_step else ""
     return Protocol(step, code=result.code.get(attack, "")[:SHORT_HASH])

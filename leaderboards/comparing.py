@@ -9,23 +9,30 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.leaderboards import cautions
+from bench.leaderboards.averaging import averaged
 from bench.leaderboards.checkpoints import (
     BEST_KNOWN,
+    PROVED,
     Criterion,
     grouped,
     is_attack,
     merge,
+    threat_fields,
+    threat_of,
     weakest_first,
     with_criterion,
 )
 from bench.leaderboards.comparisons import Comparison
+from bench.leaderboards.conclusions import conclusions
 from bench.leaderboards.lost_seeds import LostSeed, how_they_ended, read_lost_seeds
+from bench.leaderboards.render.ablation import ablation_tables
+from bench.leaderboards.render.table import Table
 from bench.leaderboards.rows import Row, labelled, make_rows, with_lost_seeds
 from bench.leaderboards.selection import distinct, with_studies
 from bench.leaderboards.study import Studies, Study, read_with_studies, study_folders
 from bench.leaderboards.text import once_each
 from bench.records.paths import portable
-from bench.records.result import Result
+from bench.records.result import Result, ThreatInfo
 from bench.records.store import SUFFIX, upgraded
 from bench.wording import counted, guess_or_choices, listing
 
@@ -35,11 +42,18 @@ Source = Path | str | Result
 @dataclass(frozen=True)
 class ThreatComparisons:
     data: str
-    norm: str
-    eps: float
+    threat: ThreatInfo
     criterion: Criterion
     comparisons: list[Comparison]
     warnings: list[str]
+
+    @property
+    def norm(self) -> str:
+        return self.threat.norm
+
+    @property
+    def eps(self) -> float:
+        return self.threat.eps
 
 
 @dataclass(frozen=True)
@@ -54,14 +68,35 @@ class ComparisonReport:
     def warnings(self) -> list[str]:
         return once_each(warning for threat in self.threats for warning in threat.warnings)
 
+    @property
+    def conclusions(self) -> list[str]:
+        """Say where each gain holds, of the questions that were asked on several data sets or networks."""
+        return conclusions(self.comparisons)
+
+    @property
+    def ablation_tables(self) -> list[Table]:
+        return ablation_tables(self.comparisons)
+
+    def _repr_html_(self) -> str:
+        """A notebook calls this to display the report."""
+        from bench.leaderboards.notebook import comparisons_html  # It loads Matplotlib.
+
+        remarks = [*self.conclusions, *(f"Warning: {warning}" for warning in self.warnings)]
+        return comparisons_html(self.comparisons, remarks)
+
+    def __repr__(self) -> str:
+        """Give the findings. The fields hold every example's outcome, which would fill a terminal or a notebook."""
+        return "\n".join([*(comparison.finding for comparison in self.comparisons), *self.conclusions])
+
     def to_dict(self) -> dict[str, Any]:
         comparisons = [
             comparison.to_dict()
-            | {"data": threat.data, "norm": threat.norm, "eps": threat.eps, "attacks": threat.criterion.attacks}
-            for threat in self.threats
-            for comparison in threat.comparisons
+            | {"data": found.data, **threat_fields(found.threat), "attacks": found.criterion.attacks}
+            for found in self.threats
+            for comparison in found.comparisons
         ]
-        return {"kind": "bench-comparison", "format": 1, "comparisons": comparisons, "warnings": self.warnings}
+        content = {"comparisons": comparisons, "conclusions": self.conclusions, "warnings": self.warnings}
+        return {"kind": "bench-comparison", "format": 1} | content
 
 
 @dataclass(frozen=True)
@@ -77,12 +112,14 @@ def compare(
     *others: Source | Sequence[Source],
     attack: str | None = None,
     weights: bool = False,
+    balanced: bool | None = None,
     study: Study | None = None,
 ) -> ComparisonReport:
     """Hold each of `others` against `baseline`, under every threat that all have met.
 
     Each is a run folder, a result or its file, or a folder, pattern or list of one recipe's seeds. With `weights`,
-    verdicts are about these very weights and not about their recipes. `study` stands in for the board.json above them.
+    verdicts are about these very weights and not about their recipes. With `balanced`, accuracy is the mean over
+    classes; by default that is as the runs were planned or evaluated. `study` stands in for the board.json above them.
     """
     if not others:
         raise UsageError("Give a baseline, and at least one other to compare with it.")
@@ -92,7 +129,9 @@ def compare(
         found = {result.model.sha256: [study] for result in side.results} if study else side.studies
         for sha256 in found:
             studies.setdefault(sha256, []).extend(found[sha256])
-    return ComparisonReport([_compare_on(sample, sides, studies, attack, weights) for sample in _shared_samples(sides)])
+    return ComparisonReport(
+        [_compare_on(sample, sides, studies, attack, weights, balanced) for sample in _shared_samples(sides)]
+    )
 
 
 def _read(given: Source | Sequence[Source]) -> _Side:
@@ -127,7 +166,7 @@ def _expanded(path: Path) -> list[Path]:
 def _shared_samples(sides: Sequence[_Side]) -> list[Result]:
     """For each test set and threat, return a result that stands for the most examples that every side has met."""
     results = [result for side in sides for result in side.results]
-    samples = {(result.data.sha256, result.threat.norm, result.threat.eps): result for result in results}
+    samples = {(result.data.sha256, result.threat.identity): result for result in results}
     shared: list[Result] = []
     for sample in sorted(samples.values(), key=lambda sample: (-sample.examples, sample.data.sha256)):
         met_by_all = all(_reaches(side.results, sample) for side in sides)
@@ -138,7 +177,7 @@ def _shared_samples(sides: Sequence[_Side]) -> list[Result]:
         raise UsageError(
             f"They share no test examples under one threat: {met}. Evaluate every seed with the same --n and threat."
         )
-    return sorted(shared, key=lambda sample: (sample.data.name, sample.threat.norm, sample.threat.eps))
+    return sorted(shared, key=lambda sample: (sample.data.name, sample.threat.identity))
 
 
 def _about(result: Result) -> str:
@@ -155,7 +194,7 @@ def _reaches(results: Sequence[Result], sample: Result) -> bool:
 
 def _begins_with(result: Result, sample: Result) -> bool:
     """Return whether the result met the sample's threat, on examples of which the sample's are the first."""
-    if (result.threat.norm, result.threat.eps) != (sample.threat.norm, sample.threat.eps):
+    if result.threat.identity != sample.threat.identity:
         return False
     if result.examples <= sample.examples:
         return result.examples == sample.examples and result.data.sha256 == sample.data.sha256
@@ -165,15 +204,17 @@ def _begins_with(result: Result, sample: Result) -> bool:
 
 
 def _compare_on(
-    sample: Result, sides: Sequence[_Side], studies: Studies, attack: str | None, weights: bool
+    sample: Result, sides: Sequence[_Side], studies: Studies, attack: str | None, weights: bool, balanced: bool | None
 ) -> ThreatComparisons:
     sides = [replace(side, results=[r for r in side.results if _begins_with(r, sample)]) for side in sides]
     examples = _reached_by(attack, sides, sample.examples) if attack else sample.examples
     rows = labelled([_row(side, examples) for side in sides])
     if not weights:
         rows = [with_lost_seeds(row, side.lost) for row, side in zip(rows, sides, strict=True)]
-    criterion, rows = _judged_by(attack, rows, examples, sample.threat.eps)
-    control, *others = rows = with_studies(_named_apart(rows, sides), studies, {})
+    rows = _judged_by(attack, rows, examples, sample.threat.eps)
+    control, *others = rows = averaged(with_studies(_named_apart(rows, sides), studies, {}), balanced)
+    criterion = control.criterion
+    assert criterion
     comparisons = [Comparison(row, control, criterion.key, len(others) == 1, weights) for row in others]
     warnings = list(_warnings_on_arguments(sides, rows))
     for study in distinct(comparison.study for comparison in comparisons):
@@ -182,13 +223,16 @@ def _compare_on(
     if not weights:
         warnings += cautions.fairness_warnings(rows, comparisons)
     warnings += sorted({result.data.note for side in sides for result in side.results} - {""})
-    return ThreatComparisons(sample.data.name, sample.threat.norm, sample.threat.eps, criterion, comparisons, warnings)
+    return ThreatComparisons(sample.data.name, threat_of(sample), criterion, comparisons, warnings)
 
 
 def _reached_by(attack: str, sides: Sequence[_Side], examples: int) -> int:
     """Count the examples that the attack reached in every model."""
     for side in sides:
-        for checkpoint in merge(side.results):
+        fewest = min(result.examples for result in side.results)
+        for checkpoint in merge([_cut(result, fewest) for result in side.results]):
+            if attack == PROVED and attack not in checkpoint.outcomes:
+                raise UsageError(f"{checkpoint.name} in {side.name} has no proved figure. Evaluate it with --prove.")
             if attack not in checkpoint.outcomes:
                 advice = guess_or_choices(attack, checkpoint.outcomes)
                 raise UsageError(f"{checkpoint.name} in {side.name} has not met {attack}. {advice}")
@@ -197,7 +241,13 @@ def _reached_by(attack: str, sides: Sequence[_Side], examples: int) -> int:
 
 
 def _cut(result: Result, examples: int) -> Result:
-    return replace(result, outcomes={key: outcomes[:examples] for key, outcomes in result.outcomes.items()})
+    """Keep the first examples. A comparison reads only outcomes and labels, so the rest stays as it is."""
+    return replace(
+        result,
+        outcomes={key: outcomes[:examples] for key, outcomes in result.outcomes.items()},
+        proved=result.proved and replace(result.proved, outcomes=result.proved.outcomes[:examples]),
+        labels=result.labels and " ".join(result.labels.split()[:examples]),
+    )
 
 
 def _row(side: _Side, examples: int) -> Row:
@@ -208,7 +258,8 @@ def _row(side: _Side, examples: int) -> Row:
         return rows[0]
     networks = {(seed.code.get("network") or seed.model.arch, seed.model.layout) for seed in checkpoints}
     weights = {seed.model.sha256 for seed in checkpoints}
-    if not any(row.runs for row in rows) and len(networks) == 1 and len(weights) == len(rows):
+    is_unnamed = not any(seed.training or seed.row for seed in checkpoints)
+    if is_unnamed and len(networks) == 1 and len(weights) == len(rows):
         return Row(checkpoints, [f"and {len(checkpoints) - 1} more"])
     raise UsageError(
         f"{side.name} holds several recipes: {listing([row.label for row in rows])}. Give a folder or a quoted "
@@ -216,8 +267,8 @@ def _row(side: _Side, examples: int) -> Row:
     )
 
 
-def _judged_by(attack: str | None, rows: Sequence[Row], examples: int, eps: float) -> tuple[Criterion, list[Row]]:
-    """Return the criterion, which is the user's `attack` if there is one, and the rows with its outcomes."""
+def _judged_by(attack: str | None, rows: Sequence[Row], examples: int, eps: float) -> list[Row]:
+    """Give the rows their criterion, which is the user's `attack` if there is one, and its outcomes."""
     criterion, checkpoints = with_criterion([seed for row in rows for seed in row.checkpoints], examples, eps)
     if attack == BEST_KNOWN:
         met_by_all = set.intersection(*(set(checkpoint.outcomes) for checkpoint in checkpoints))
@@ -227,8 +278,7 @@ def _judged_by(attack: str | None, rows: Sequence[Row], examples: int, eps: floa
     if criterion is None:
         raise UsageError("No attack covers every shared example of all of them. Evaluate them with one --suite.")
     seeds = iter(checkpoints)
-    rows = [replace(row, checkpoints=[next(seeds) for _ in row.checkpoints], criterion=criterion) for row in rows]
-    return criterion, rows
+    return [replace(row, checkpoints=[next(seeds) for _ in row.checkpoints], criterion=criterion) for row in rows]
 
 
 def _named_apart(rows: Sequence[Row], sides: Sequence[_Side]) -> list[Row]:
@@ -246,7 +296,7 @@ def _warnings_on_arguments(sides: Sequence[_Side], rows: Sequence[Row]) -> Itera
         if row.flags:
             scope = "" if row.doubts else ", for a figure that the verdict does not use"
             yield f"{row.name} is flagged{scope}. {' '.join(flag.message for flag in row.flags)}"
-        if not row.runs and len(row.checkpoints) > 1:
+        if not row.runs and not row.checkpoints[0].row and len(row.checkpoints) > 1:
             yield f"The {len(row.checkpoints)} outside checkpoints in {side.name} are taken as seeds of one recipe."
     if any(recipe and len(same) > 1 for recipe, same in grouped(rows, lambda row: row.recipe).items()):
         yield "Some arguments are seeds of one recipe. To pool them, give one pattern in quotes, such as 'runs/at-*'."

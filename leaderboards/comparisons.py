@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from bench.leaderboards.checkpoints import CLEAN, PGD
+from bench.leaderboards.averaging import other_average
+from bench.leaderboards.checkpoints import CLEAN, PGD, PROVED
 from bench.leaderboards.differences import Contrast, Difference, Need, Sample, relative_drops
 from bench.leaderboards.rows import DIVERGED_FLAG, Row
 from bench.leaderboards.selection import fits
@@ -57,7 +58,37 @@ class Comparison:
 
     @property
     def planned(self) -> bool:
-        return self.planned_as is not None
+        """A plan is about one figure. To judge its pair by another is to ask a further question."""
+        return self.planned_as is not None and self.balanced == self.study.balanced and self.attack != PROVED
+
+    @property
+    def balanced(self) -> bool:
+        """Return whether accuracy is the mean over classes."""
+        return bool(self.row.classes)
+
+    @property
+    def condition(self) -> str:
+        """Name the data set and network, if the plan asks its question on several."""
+        return self.study.conditions.get(self.planned_as[0], "") if self.planned_as else ""
+
+    @property
+    def as_asked(self) -> tuple[str, str]:
+        """Return the plan's words for both sides, without those for the data set and network."""
+        row_words, control_words = self.planned_as or (self.name, self.baseline)
+        return self.study.asked.get(row_words, row_words), self.study.asked.get(control_words, control_words)
+
+    @property
+    def side_names(self) -> tuple[str, str]:
+        """Name both sides for a sentence that names the network itself."""
+        if not self.condition:
+            return self.name, self.baseline
+        return self.row.side_name or self.name, self.control.side_name or self.baseline
+
+    @property
+    def lacked_part(self) -> str:
+        """Return the words of --ablate by which the row differs from its baseline, if the pair is of an ablation."""
+        lacking = (part for part, side in self.study.ablation.items() if side == self.as_asked[0])
+        return next(lacking, "") if self.planned_as else ""
 
     @property
     def exploratory(self) -> bool:
@@ -160,7 +191,7 @@ class Comparison:
         examples = self.contrast.examples
         at_chosen_epoch = [checkpoint.outcomes.get(PGD, "") for checkpoint in side.checkpoints]
         at_last_epoch = [(run.last_outcomes or "")[:examples] for run in side.runs]
-        if len(at_last_epoch) < len(at_chosen_epoch):
+        if self.balanced or len(at_last_epoch) < len(at_chosen_epoch):
             return None
         if any(len(outcomes) != examples for outcomes in at_chosen_epoch + at_last_epoch):
             return None
@@ -255,12 +286,14 @@ class Comparison:
     def finding(self) -> str:
         """State the verdict and its interval in one sentence, with whatever must not be left out of a quotation."""
         interval = f"{signed(self.difference)} points ({signed(self.low)} to {signed(self.high)})"
+        name, baseline = self.side_names
+        where = f" on {self.condition}" if self.condition else ""
         if self.obstacle:
-            claim = f"{self.name} against {self.baseline}: {interval}, {self.verdict}"
+            claim = f"{name} against {baseline}{where}: {interval}, {self.verdict}"
         else:
-            claim = f"{self.name} is {self.verdict} {_PREPOSITIONS[self.verdict]} {self.baseline}: {interval}"
+            claim = f"{name} is {self.verdict} {_PREPOSITIONS[self.verdict]} {baseline}{where}: {interval}"
             claim = ", ".join([claim, *self._scope()])
-        return "; ".join([claim, *self._caveats()]) + "."
+        return "; ".join([claim, *self.caveats()]) + "."
 
     @property
     def sentence(self) -> str:
@@ -270,7 +303,9 @@ class Comparison:
             robust, clean = (
                 f"{first:.2f}% against {second:.2f}%" for first, second in (self.accuracies, self.clean_accuracies)
             )
-            sentences.append(f"Robust {robust}; clean {clean}.")
+            sentences.append(f"{'Proved' if self.attack == PROVED else 'Robust'} {robust}; clean {clean}.")
+        if other_way := self._averaged_the_other_way():
+            sentences.append(other_way)
         if self.row.passes and self.control.passes:
             sentences.append(
                 f"One training takes {large(self.row.passes)} passes against {large(self.control.passes)}."
@@ -283,7 +318,19 @@ class Comparison:
             sentences.append(f"It would take {self.to_settle} to settle it.")
         return " ".join(sentences)
 
+    def _averaged_the_other_way(self) -> str:
+        """Where one class dominates, neither the plain accuracy nor the mean over classes may stand alone."""
+        scores = [other_average(side, self.attack) for side in self.sides]
+        figures = " against ".join(f"{score.mean:.2f}%" for score in scores if score)
+        if not all(scores):
+            return ""
+        return f"Over all examples, {figures}." if self.balanced else f"In the mean over classes, {figures}."
+
     def _scope(self) -> Iterator[str]:
+        if self.attack == PROVED:
+            yield "in proved accuracy (a lower bound)"
+        if self.balanced:
+            yield "in the mean over classes"
         if max(self.high, -self.low) <= self.study.gap:
             yield f"within the gap of ±{self.study.gap:g}"
         if self.of_weights:
@@ -293,12 +340,16 @@ class Comparison:
         if self.planned and self.study.spent_attempts:
             yield f"allowing for {counted(len(self.study.spent_attempts), 'earlier attempt')}"
 
-    def _caveats(self) -> Iterator[str]:
-        if self.attack != CLEAN:
-            if self.verdict == BETTER and self.clean.high < 0:
-                yield f"{self.name} pays for it with {-self.clean.mean:.2f} points of clean accuracy"
-            if self.verdict == WORSE and self.clean.low > 0:
-                yield f"{self.baseline} pays for its lead with {self.clean.mean:.2f} points of clean accuracy"
+    @property
+    def costs_clean_accuracy(self) -> bool:
+        """Return whether the more robust side has clearly less clean accuracy."""
+        return (self.verdict == BETTER and self.clean.high < 0) or (self.verdict == WORSE and self.clean.low > 0)
+
+    def caveats(self) -> Iterator[str]:
+        """Yield the clauses without which the verdict would mislead."""
+        if self.attack != CLEAN and self.costs_clean_accuracy:
+            payer = f"{self.name} pays for it" if self.verdict == BETTER else f"{self.baseline} pays for its lead"
+            yield f"{payer} with {abs(self.clean.mean):.2f} points of clean accuracy"
         if self.of_weights:
             return
         for side in (self.row, self.control):
@@ -313,6 +364,8 @@ class Comparison:
             "name": self.name,
             "baseline": self.baseline,
             "attack": self.attack,
+            "balanced": self.balanced,
+            "condition": self.condition,
             "difference": self.difference,
             "low": self.low,
             "high": self.high,
@@ -329,6 +382,7 @@ class Comparison:
             "to_settle": [asdict(need) for need in self.needs],
             "needs_trials": self.needs_trials,
             "earlier_attempts": len(self.study.spent_attempts) if self.planned else 0,
+            "lacked_part": self.lacked_part,
             "diverged": {row.name: [run.seed for run in row.lost] for row in rows},
             "tuning": {row.name: tuning_summary(row) for row in rows},
             "passes": {row.name: row.passes for row in rows},

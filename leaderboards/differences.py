@@ -16,18 +16,18 @@ from scipy.special import ndtri, stdtrit
 from bench.leaderboards.study import ERROR_RATE, ErrorRates
 
 Values = NDArray[Any]  # seeds × examples
-_POWER_Z = 0.842  # a need is met four times in five
+_POWER_Z = 0.842  # With this margin, what we call enough settles a question four times in five.
 _GROWTH = (1, 4 / 3, 5 / 3, 2, 8 / 3, 4, 6, 10, 20)
-# A search on one seed takes seed noise for merit, and more seeds do not average that away. `bench versus` allows for a
-# small SD by spreading the seeds over settings; this share of any further variance stays in the interval.
+# A search on one seed takes seed noise for merit, and more seeds do not average that away. Some stored contests allowed
+# for a small SD by spreading their seeds over settings. This share of any further variance stays in their intervals.
 _TUNING_SHARE, _ALLOWED_FOR = 0.2, 0.005
-_RECIPES_DISAGREE = 0.015  # the variance over examples that more seeds do not remove: typical of cifar10-tuned
+_RECIPES_DISAGREE = 0.015  # More seeds do not remove this variance over examples. It is typical of cifar10-tuned.
 
 
 @dataclass(frozen=True)
 class SeedNoise:
-    variance: float  # of the mean over seeds
-    residual: float  # the part of it that is chance on single examples, and so shrinks with more of them
+    variance: float  # The variance of the mean over seeds.
+    residual: float  # The part of it that is chance on single examples, and so shrinks with more of them.
     degrees: float
 
 
@@ -45,23 +45,30 @@ class Difference:
     mean: float
     low: float
     high: float
-    seeds: int  # of the row that has fewer
+    seeds: int  # The number of seeds of the row that has fewer.
 
 
 class Sample:
     """A row's outcomes, one line per seed. Without `seeds` they are fixed weights, which have no seed noise.
 
     `headroom` is what more tuning might still give the row, in points. `tuned` marks seeds that were spread over
-    several settings, which have no headroom on record.
+    several settings, which have no headroom on record. `weights` has one number for each example, and their mean is 1.
     """
 
     def __init__(
-        self, outcomes: Sequence[str] | Values, seeds: Sequence[Any] = (), *, tuned: bool = False, headroom: float = 0
+        self,
+        outcomes: Sequence[str] | Values,
+        seeds: Sequence[Any] = (),
+        *,
+        tuned: bool = False,
+        headroom: float = 0,
+        weights: Sequence[float] | None = None,
     ) -> None:
         self.headroom = headroom / 100
         self.values = outcomes if isinstance(outcomes, np.ndarray) else as_values(outcomes)
         self.seeds, (self.size, self.examples) = list(seeds), self.values.shape
-        self.noise = _seed_noise(self.values) if len(self.seeds) > 1 else None
+        self.weights = None if weights is None else np.array(weights)
+        self.noise = _seed_noise(self.values, self.weights) if len(self.seeds) > 1 else None
         of_one_seed = self.size * (self.noise.variance - self.noise.residual) if self.noise and tuned else 0
         self.tuning_luck = _TUNING_SHARE * max(of_one_seed - _ALLOWED_FOR**2, 0)
 
@@ -71,7 +78,7 @@ def as_values(outcomes: Sequence[str]) -> Values:
 
 
 def relative_drops(before: Sequence[str], after: Sequence[str]) -> Values:
-    """Each example's part in (before − after) / before, to first order. A seed's mean is its exact ratio."""
+    """Return each example's part in (before − after) / before, to first order. A seed's mean is its exact ratio."""
     first, last = as_values(before), as_values(after)
     level = np.maximum(first.mean(1, keepdims=True), 1 / first.shape[1])
     drop = (first.mean(1, keepdims=True) - last.mean(1, keepdims=True)) / level
@@ -85,10 +92,7 @@ class Contrast:
         n, scale = treated.examples, treated.size * control.size
         # Whole numbers add up exactly, so every machine gets the same digits.
         gaps = treated.values.sum(0, float) * control.size - control.values.sum(0, float) * treated.size
-        total, squares = float(gaps.sum()) / scale, float(np.square(gaps).sum()) / scale**2
-        # One made-up example each way (Bonett and Price) keeps the interval honest when few examples disagree.
-        centre = total / (n + 2)
-        self._example_variance = ((squares + 2) / (n + 2) - centre * centre) / (n + 2)
+        total, centre, self._example_variance = _over_examples(gaps, scale, treated.weights)
         self._z = _normal_point(rates.examples)
 
         # Neither estimate of seed noise is best at three seeds. The narrower is valid as they share the error rate.
@@ -109,9 +113,10 @@ class Contrast:
         self.difference = Difference(100 * total / n, 100 * low, 100 * high, min(treated.size, control.size))
 
     def needs(self, gap: float) -> list[Need]:
-        """What would show the difference seen to lie off zero, or within ± `gap` points, whichever is easier.
+        """Say what would show that the difference lies off zero, or within ± `gap` points, whichever is easier.
 
-        More seeds alone and more examples alone, where that would do; else more of both; else nothing.
+        The list offers more seeds alone and more examples alone, where either would do. Failing that, it offers more
+        of both. It is empty if twenty times as many would not do.
         """
         seen = abs(self.difference.mean)
         distance = max(seen, gap - seen, 100 * self._half / 3)
@@ -128,7 +133,7 @@ class Contrast:
         return self._most_headroom > self._margin_and_error(max(seeds / self.seeds, 1), 1)[0]
 
     def _seed_part(self, noise: SeedNoise | None) -> float:
-        """What seeds add to the squared margin. The examples' variance holds the residual already."""
+        """Return what seeds add to the squared margin. The examples' variance holds the residual already."""
         if noise is None:
             return 0
         return _student_point(self._seed_rate, noise.degrees) ** 2 * noise.variance - self._z**2 * noise.residual
@@ -147,30 +152,50 @@ class Contrast:
 
 
 def least_gap(examples: int, planned: int = 1) -> float:
-    """Roughly the least gap, in points, that any number of seeds can settle on this many test examples."""
+    """Estimate the least gap, in points, that any number of seeds can settle on this many test examples."""
     return 100 * (_normal_point(ERROR_RATE / planned) + _POWER_Z) * math.sqrt(_RECIPES_DISAGREE / examples)
 
 
+def _over_examples(gaps: Values, scale: int, weights: Values | None) -> tuple[float, float, float]:
+    """Return the weighted sum of `gaps / scale`, the centre of its mean's interval, and that centre's variance.
+
+    One made-up example each way (Bonett and Price) keeps the interval honest when few examples disagree. Both weigh as
+    much as an example of the rarest class, because that is where a disagreement is likeliest to have been missed.
+    """
+    if weights is None:
+        weights = np.ones(len(gaps))
+    heaviest, weighted = float(weights.max()), weights * gaps
+    total, size = float(weighted.sum()) / scale, len(gaps) + 2 * heaviest
+    centre = total / size
+    # This is the sum of weight² · (gap − centre)² over the real and the made-up examples, multiplied out.
+    squares = float(np.square(weighted).sum()) / scale**2 + 2 * heaviest**2
+    squares -= 2 * centre * float((weights * weighted).sum()) / scale
+    squares += centre**2 * (float(np.square(weights).sum()) + 2 * heaviest**2)
+    return total, centre, squares / size**2
+
+
 def _estimates(treated: Sample, control: Sample) -> list[SeedNoise]:
-    """The seed noise of the difference: from each row by itself (Welch), and from seeds in pairs."""
+    """Estimate the seed noise of the difference from each row by itself (Welch), and from seeds in pairs."""
     sides = [sample.noise for sample in (treated, control) if sample.noise]
     if not sides:
         return []
-    variance = sum(own.variance for own in sides)
-    degrees = variance**2 / sum(own.variance**2 / own.degrees for own in sides)
-    welch = SeedNoise(variance, sum(own.residual for own in sides), degrees)
+    variance = sum(noise.variance for noise in sides)
+    degrees = variance**2 / sum(noise.variance**2 / noise.degrees for noise in sides)
+    welch = SeedNoise(variance, sum(noise.residual for noise in sides), degrees)
     paired = treated.seeds == control.seeds and None not in treated.seeds
-    return [welch, _seed_noise(treated.values - control.values)] if paired else [welch]
+    return [welch, _seed_noise(treated.values - control.values, treated.weights)] if paired else [welch]
 
 
-def _seed_noise(values: Values) -> SeedNoise:
-    """By the analysis of variance of a seeds × examples table."""
+def _seed_noise(values: Values, weights: Values | None) -> SeedNoise:
+    """Estimate the seed noise by the analysis of variance of a seeds × examples table."""
+    if weights is not None:
+        values = values * weights
     seeds, n = values.shape
     by_seed, by_example = values.sum(1, float), values.sum(0, float)
     between = seeds * np.square(by_seed).sum() - by_seed.sum() ** 2
     residual = seeds * n * np.square(values).sum(dtype=float) - n * np.square(by_example).sum() - between
     scale = seeds * seeds * (seeds - 1) * n * n
-    rounding = 1 / (6 * n * n * seeds)  # counts are whole, so seeds can tie by chance
+    rounding = 1 / (6 * n * n * seeds)  # Counts are whole, so seeds can tie by chance.
     return SeedNoise(float(between / scale + rounding), float(residual / (scale * max(n - 1, 1))), seeds - 1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.files import write_file
-from bench.leaderboards.boards import Board, make_boards
+from bench.leaderboards.boards import Board, conclusions_of, make_boards
 from bench.leaderboards.lost_seeds import read_lost_seeds
 from bench.leaderboards.render.chart import Plot
 from bench.leaderboards.render.latex import latex_text
@@ -19,7 +19,7 @@ from bench.leaderboards.render.robustbench import ENTRY_SIGNATURE, robustbench_f
 from bench.leaderboards.render.spreadsheets import rows_csv, seeds_csv
 from bench.leaderboards.render.styles import row_styles
 from bench.leaderboards.render.summary import KIND, json_text, summarise
-from bench.leaderboards.selection import rows_meant
+from bench.leaderboards.selection import repeats_of, rows_meant
 from bench.leaderboards.study import read_study, read_with_studies
 from bench.leaderboards.text import digest
 from bench.records.store import SUFFIX
@@ -47,6 +47,10 @@ class Report:
     removed: list[Path] = field(default_factory=list)  # Files generated from results that are gone.
     stale: list[Path] = field(default_factory=list)  # What `check` found missing, different or left over.
 
+    @property
+    def conclusions(self) -> list[str]:
+        return conclusions_of(self.boards)
+
     def to_dict(self) -> dict[str, Any]:
         files = {"written": self.written, "removed": self.removed, "stale": self.stale}
         return summarise(self.boards) | {key: [str(path) for path in paths] for key, paths in files.items()}
@@ -59,10 +63,12 @@ def leaderboard(
     check: bool = False,
     baseline: str | None = None,
     names: Mapping[str, str] | None = None,
+    balanced: bool | None = None,
 ) -> Report:
     """Rank the results in `paths` (files, or folders to search) and, given `out`, write every format there.
 
     Every row is held against the one that `baseline` picks, and `names` gives rows names to display.
+    With `balanced`, accuracy is the mean over classes; by default that is as the runs were planned or evaluated.
     With `check`, nothing is written and the report lists the files in `out` that are stale.
     A damaged result raises `ResultError` before anything is written.
     """
@@ -77,7 +83,7 @@ def leaderboard(
     remembered = read_study(places)
     baseline_words = str(baseline) if baseline else remembered.baseline
     boards = make_boards(
-        results, baseline_words, remembered.names | dict(names or {}), studies, read_lost_seeds(places)
+        results, baseline_words, remembered.names | dict(names or {}), studies, read_lost_seeds(places), balanced
     )
     for words in filter(None, [baseline, *(names or {})]):
         _check_picks_a_row(str(words), boards)
@@ -129,6 +135,8 @@ def render_files(boards: Sequence[Board]) -> dict[str, bytes]:
 
 
 def _check_picks_a_row(words: str, boards: Sequence[Board]) -> None:
+    if any(repeats_of(words, board.rows) for board in boards):
+        return
     meant = [rows_meant(words, board.rows) for board in boards]
     if several := next((rows for rows in meant if len(rows) > 1), None):
         raise UsageError(f"{words!r} fits several rows: {listing([row.label for row in several])}. Give one of these.")

@@ -8,11 +8,13 @@ from bench.leaderboards.text import once_each, setting
 from bench.methods import adds_awp, all_parameters, method_named, outer_named, parameters_of
 from bench.plugins.naming import plugin_in
 
-THREAT = {"norm", "eps", "step", "steps", "other_threats", "eps_warmup"}  # The settings of training's attack.
+# These are the settings of training's attack.
+THREAT = {"norm", "eps", "shift", "mask", "step", "steps", "other_threats", "eps_warmup"}
 SHAPES_DATA = ("train_size", "val_size", "val_share", "label_noise", "extra_data", "image_size")
-_NAMED_APART = {"method", "outer", "inner", "extra_data", "data_sha256"}
+_HASHED = {"init": "initial weights", "mask": "mask"}  # Any other hash of a run is that of code.
+_NAMED_APART = {"trainer", "method", "outer", "inner", "extra_data", "data_sha256"}
 # A run lacks one of these only where its label already says why.
-_READ_BY_SOME = {"norm", "eps", "step", "steps", "extra_ratio", "mix_alpha", *OUTER_PARAMETERS}
+_READ_BY_SOME = {"norm", "eps", "shift", "step", "steps", "extra_ratio", "mix_alpha", *OUTER_PARAMETERS}
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,18 @@ class _Shown:
 
 def recipe_title(settings: Settings) -> str:
     """Name a recipe by its method and outer optimiser, as in "AT + MSGD"."""
-    method = method_named(str(settings.get("method"))).title
+    method = method_title(settings)
     return f"{method} + {outer_named(settings['outer']).title}" if settings.get("outer") else method
+
+
+def method_title(settings: Settings) -> str:
+    """Name the method, or the user's own loop that took its place."""
+    return method_named(str(settings.get("trainer") or settings.get("method"))).title
+
+
+def is_known(key: str, settings: Settings) -> bool:
+    """Return whether a run's settings say what it did about this. A user's own loop keeps its recipe to itself."""
+    return "trainer" not in settings or key in settings or key in THREAT or key in SHAPES_DATA
 
 
 def is_unattacked(settings: Settings) -> bool:
@@ -91,7 +103,7 @@ def _shown(checkpoint: Checkpoint, in_full: bool) -> _Shown:
 
 def _varies(key: str, rows: Sequence[_Shown]) -> bool:
     def has_several_values(group: Iterable[_Shown]) -> bool:
-        values = (row.settings.get(key) for row in group if key not in row.implied)
+        values = (row.settings.get(key) for row in group if key not in row.implied and is_known(key, row.settings))
         return len({setting(key, value) if value else None for value in values}) > 1
 
     if key in _READ_BY_SOME:
@@ -110,4 +122,4 @@ def _versions(row: _Shown, rows: Sequence[_Shown]) -> Iterator[str]:
 
     for key, sha256 in row.code.items():
         if any(other.code.get(key) != sha256 and name_in(other, key) == name_in(row, key) for other in rows):
-            yield f"{'initial weights' if key == 'init' else 'code'} {sha256[:SHORT_HASH]}"
+            yield f"{_HASHED.get(key, 'code')} {sha256[:SHORT_HASH]}"

@@ -32,7 +32,7 @@ class LostSeed:
         return run is not None and recipe_from(settings_of(run), checkpoint.stored_code) == self.recipe
 
 
-def read_lost_seeds(paths: Iterable[Path]) -> list[LostSeed]:
+def diverged_folders(paths: Iterable[Path]) -> list[Path]:
     """Find the runs that diverged in these folders. A tuning's trials are no seeds of any row."""
     folders = set()
     for root in (path.resolve() for path in paths if path.is_dir()):
@@ -40,8 +40,12 @@ def read_lost_seeds(paths: Iterable[Path]) -> list[LostSeed]:
             subfolders[:] = [name for name in subfolders if name != TRIALS]
             if DIVERGENCE_FILE in names:
                 folders.add(folder)
+    return sorted(folders)
+
+
+def read_lost_seeds(paths: Iterable[Path]) -> list[LostSeed]:
     lost = []
-    for folder in sorted(folders):
+    for folder in diverged_folders(paths):
         if divergence := read_divergence(folder):
             config = Run(folder).config()
             settings = recipe_settings(with_paths(config.settings, file_name), config.data_sha256)

@@ -4,9 +4,9 @@ Attempts are read off the stored results, and known by the hashes of their weigh
 why a side changed: another rival, another setting, edited code and deleted seeds all look the same.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,17 @@ from bench.records.result import Result
 from bench.records.store import SUFFIX, read_result
 from bench.wording import counted
 
+COMMANDS_FILE = "commands.json"
 _HASH_DIGITS = 16
+_KEYS_OF_EVERY_COMMAND = {"baseline", "names", "planned", "runs", "looks", "gap"}
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command that worked in the folder."""
+
+    line: str
+    files: dict[str, str] = field(default_factory=dict)  # By name, the text of each settings file as it was read.
 
 
 def adopt_plan(folder: Path, plan: Study, retuned: Collection[str] = ()) -> list[Path]:
@@ -54,6 +64,19 @@ def adopt_plan(folder: Path, plan: Study, retuned: Collection[str] = ()) -> list
     leaving = [run for run in _run_folders(folder) if run.name in left_out]
     record_attempts(folder, retuned, leaving)
     return leaving
+
+
+def record_command(folder: Path, line: str, files: Iterable[Path | str] = ()) -> None:
+    """Keep a command for `bench export`, with the settings `files` that it read. No absolute path is stored."""
+    paths = [Path(file).expanduser() for file in files]
+    texts = {path.name: without_folders(path.read_text(encoding="utf-8-sig")) for path in paths if path.is_file()}
+    command, earlier = Command(without_folders(line), texts), commands_in(folder)
+    if earlier[-1:] != [command]:
+        write_json(folder / COMMANDS_FILE, [asdict(kept) for kept in [*earlier, command]])
+
+
+def commands_in(folder: Path) -> list[Command]:
+    return read_file(folder / COMMANDS_FILE, list[Command]) or []
 
 
 def record_attempts(folder: Path, retuned: Collection[str] = (), leaving: Collection[Path] = ()) -> None:
@@ -126,7 +149,7 @@ def _run_names(study: Study) -> set[str]:
 
 def _commands_part(stored: Study, content: dict[str, Any], plan: Study) -> Study:
     """Without a record of the last plan, take a board.json for a command's only if it has every key."""
-    if content.keys() != _as_stored(stored).keys():
+    if not _KEYS_OF_EVERY_COMMAND <= content.keys() <= _as_stored(stored).keys():
         return Study()
     names = {words: name for words, name in stored.names.items() if plan.names.get(words, words) != words}
     return replace(stored, names=names, gap=Study.gap)
@@ -139,15 +162,22 @@ def _with_users_edits(plan: Study, stored: Study, last_plan: Study) -> Study:
     }
     known_pairs = {frozenset(pair) for pair in [*last_plan.planned, *plan.planned]}
     users_pairs = [pair for pair in stored.planned if frozenset(pair) not in known_pairs]
-    users_runs = {words: runs for words, runs in stored.runs.items() if words not in last_plan.runs}
     return Study(
         baseline=stored.baseline if stored.baseline not in (None, last_plan.baseline) else plan.baseline,
         names=plan.names | users_names,
         planned=plan.planned + users_pairs,
-        runs=users_runs | plan.runs,
+        runs=_added(stored.runs, last_plan.runs) | plan.runs,
         looks=stored.looks if stored.looks not in (Study().looks, last_plan.looks) else plan.looks,
         gap=plan.gap if plan.gap != last_plan.gap or stored == Study() else stored.gap,
+        balanced=plan.balanced or (stored.balanced and not last_plan.balanced),
+        ablation=_added(stored.ablation, last_plan.ablation) | plan.ablation,
+        asked=_added(stored.asked, last_plan.asked) | plan.asked,
+        conditions=_added(stored.conditions, last_plan.conditions) | plan.conditions,
     )
+
+
+def _added(stored: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if key not in last}
 
 
 def _without_paths(study: Study) -> Study:
@@ -166,4 +196,7 @@ def _without_paths(study: Study) -> Study:
         baseline=study.baseline and cut(study.baseline),
         names={cut(words): cut(name) for words, name in study.names.items()},
         planned=[(cut(row), cut(baseline)) for row, baseline in study.planned],
+        ablation={without_folders(part): cut(side) for part, side in study.ablation.items()},
+        asked={cut(row): cut(side) for row, side in study.asked.items()},
+        conditions={cut(row): without_folders(condition) for row, condition in study.conditions.items()},
     )

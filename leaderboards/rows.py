@@ -1,4 +1,4 @@
-"""Rows: the seeds of one training recipe, or one outside checkpoint."""
+"""Rows: the seeds of one training recipe, or outside checkpoints."""
 
 import json
 from collections import Counter
@@ -18,18 +18,21 @@ from bench.leaderboards.checkpoints import (
     Settings,
     grouped,
     settings_of,
+    threat_of,
     weakest_first,
 )
 from bench.leaderboards.differences import Sample
-from bench.leaderboards.labels import describe, recipe_title
+from bench.leaderboards.labels import describe, method_title, recipe_title
 from bench.leaderboards.lost_seeds import LostSeed, how_they_ended
 from bench.leaderboards.study import Study
 from bench.leaderboards.text import digest, setting, slug
-from bench.methods import method_named, outer_named
+from bench.methods import outer_named
+from bench.records.balance import balanced_score, example_weights
 from bench.records.identity import CODE
 from bench.records.intervals import Score, Spread, score, spread
-from bench.records.result import Flag, TrainingInfo
+from bench.records.result import Flag, ThreatInfo, TrainingInfo
 from bench.records.tuning import SearchInfo
+from bench.wording import counted
 
 DIVERGED_FLAG = "diverged"
 
@@ -41,13 +44,19 @@ class Row:
     repeat: bool = False  # It holds further weights of a seed that another row counts.
     rank: int | None = None
     display_name: str = ""
+    side_name: str = ""  # The name that it was given. Its display name adds the network if other rows share this one.
     studies: list[Study] = field(default_factory=list)  # Those of the folders that hold its results.
     lost: list[LostSeed] = field(default_factory=list)  # Its seeds that diverged, and so have no checkpoint.
     criterion: Criterion | None = None  # The figure by which it is ranked and compared.
+    classes: str = ""  # If its accuracies are means over classes, this has each example's class, as in "3 8 8 0".
 
     @property
     def recipe(self) -> Recipe:
         return self.checkpoints[0].recipe
+
+    @property
+    def threat(self) -> ThreatInfo:
+        return threat_of(self.checkpoints[0].results[0])
 
     @cached_property
     def settings(self) -> Settings:
@@ -55,9 +64,9 @@ class Row:
 
     @property
     def method(self) -> str:
-        if "method" not in self.settings:
-            return self.checkpoints[0].name
-        return method_named(str(self.settings["method"])).title
+        if self.runs:
+            return method_title(self.settings)
+        return self.checkpoints[0].row or self.checkpoints[0].name
 
     @property
     def outer(self) -> str:
@@ -73,7 +82,7 @@ class Row:
 
     @cached_property
     def label(self) -> str:
-        return (recipe_title(self.settings) if "method" in self.settings else self.method) + self.suffix
+        return (recipe_title(self.settings) if self.runs else self.method) + self.suffix
 
     @property
     def name(self) -> str:
@@ -104,7 +113,8 @@ class Row:
             headroom = self.headroom if is_tuned_for and not fixed else 0
             was_spread = bool(self.search and self.search.spread and self.search.trials > 1)
             seeds = () if fixed else self.seeds
-            self._samples[attack, fixed] = Sample(outcomes, seeds, tuned=was_spread, headroom=headroom)
+            weights = example_weights(self.classes, len(outcomes[0])) if self.classes else None
+            self._samples[attack, fixed] = Sample(outcomes, seeds, tuned=was_spread, headroom=headroom, weights=weights)
         return self._samples[attack, fixed]
 
     @cached_property
@@ -154,11 +164,12 @@ class Row:
 
     @property
     def overfit(self) -> Spread | None:
-        return spread([run.overfit for run in self.runs])
+        """Runs store this and `last_pgd20` as plain accuracies, which must not stand beside means over classes."""
+        return None if self.classes else spread([run.overfit for run in self.runs])
 
     @property
     def last_pgd20(self) -> Spread | None:
-        return spread([run.last_pgd20 for run in self.runs])
+        return None if self.classes else spread([run.last_pgd20 for run in self.runs])
 
     @property
     def training_seconds(self) -> Spread | None:
@@ -177,8 +188,12 @@ class Row:
         for attack in sorted({attack for checkpoint in self.checkpoints for attack in checkpoint.outcomes}):
             by_seed = [checkpoint.outcomes[attack] for checkpoint in self.checkpoints if attack in checkpoint.outcomes]
             reached = min(map(len, by_seed))
-            scores[attack] = score([outcomes[:reached] for outcomes in by_seed])
+            scores[attack] = self.score_of([outcomes[:reached] for outcomes in by_seed])
         return scores
+
+    def score_of(self, outcomes: Sequence[str]) -> Score:
+        """Score one string of outcomes for each seed, over classes or over examples as this row is."""
+        return balanced_score(outcomes, self.classes) if self.classes else score(outcomes)
 
     def protocols(self, attack: str) -> set[Protocol]:
         return {checkpoint.protocols[attack] for checkpoint in self.checkpoints if attack in checkpoint.protocols}
@@ -195,7 +210,7 @@ class Row:
         """Score the first examples, over the seeds on which the attack went that far."""
         by_seed = [checkpoint.outcomes.get(attack, "")[:examples] for checkpoint in self.checkpoints]
         complete = [outcomes for outcomes in by_seed if len(outcomes) == examples]
-        return score(complete) if complete else None
+        return self.score_of(complete) if complete else None
 
     def subset(self, examples: int) -> dict[str, Score]:
         """If AutoAttack saw fewer than all these examples, score each attack on the seeds and examples that it saw."""
@@ -212,15 +227,15 @@ def make_rows(checkpoints: Sequence[Checkpoint]) -> list[Row]:
     rows = [Row([outside], []) for outside in by_recipe.pop(frozenset(), [])]
     repeats = []
     for of_one_recipe in by_recipe.values():
-        by_seed = grouped(of_one_recipe, lambda checkpoint: str(checkpoint.seed))
-        seeds = [by_seed[seed] for seed in sorted(by_seed, key=lambda seed: (len(seed), seed))]
+        by_seed = grouped(of_one_recipe, _which_seed)
+        seeds = sorted(by_seed.values(), key=lambda same: _seed_order(same[0]))
         rows.append(Row([first for first, *_ in seeds], []))
         repeats += [checkpoint for _, *others in seeds for checkpoint in others]
     rows = labelled(rows)
     details = {_shared_by_seeds(row.checkpoints[0]): row.details for row in rows}
     for checkpoint in repeats:
-        assert checkpoint.training
-        which = [f"seed {checkpoint.seed}", f"epoch {checkpoint.training.epoch}", _weights(checkpoint)]
+        run = checkpoint.training
+        which = [f"seed {checkpoint.seed}", f"epoch {run.epoch}", _weights(checkpoint)] if run else [checkpoint.name]
         rows.append(Row([checkpoint], details[_shared_by_seeds(checkpoint)] + which, repeat=True))
     for mark_of in _LAST_RESORTS:
         rows = _told_apart(rows, mark_of)
@@ -250,6 +265,16 @@ def with_lost_seeds(row: Row, lost: Sequence[LostSeed]) -> Row:
     return replace(row, lost=[missing[seed] for seed in sorted(missing)])
 
 
+def _which_seed(checkpoint: Checkpoint) -> str:
+    """Outside checkpoints have no seed on record, so their weights tell them apart."""
+    return str(checkpoint.seed) if checkpoint.training else checkpoint.model.sha256
+
+
+def _seed_order(checkpoint: Checkpoint) -> tuple[int, str]:
+    name = str(checkpoint.seed) if checkpoint.training else checkpoint.name
+    return len(name), name
+
+
 def _typical_checkpoint(row: Row) -> Checkpoint:
     """Prefer a seed that has the record of the row's tuning."""
     tuned = [checkpoint for checkpoint in row.checkpoints if checkpoint.training and checkpoint.training.search]
@@ -258,6 +283,8 @@ def _typical_checkpoint(row: Row) -> Checkpoint:
 
 def _shared_by_seeds(checkpoint: Checkpoint) -> Recipe:
     """Return the recipe. Where seeds were spread over several settings, the list of those stands for their values."""
+    if checkpoint.row:  # Networks of different sizes cannot be seeds of one recipe, whatever their row is called.
+        return frozenset({("row", checkpoint.row), ("parameters", checkpoint.model.parameters)})
     search = checkpoint.training and checkpoint.training.search
     if not search or not search.spread or len(search.spread) < 2:
         return checkpoint.recipe
@@ -273,7 +300,7 @@ def _told_apart(rows: Sequence[Row], mark_of: Callable[[Checkpoint], str]) -> li
         found = {row: mark_of(row.checkpoints[0]) for row in alike}
         if len(set(found.values())) > 1:
             marks.update(found)
-    return [replace(row, details=[*row.details, marks[row]]) if row in marks else row for row in rows]
+    return [replace(row, details=[*row.details, marks[row]]) if marks.get(row) else row for row in rows]
 
 
 def _weights(checkpoint: Checkpoint) -> str:
@@ -281,6 +308,7 @@ def _weights(checkpoint: Checkpoint) -> str:
 
 
 _LAST_RESORTS: list[Callable[[Checkpoint], str]] = [
+    lambda checkpoint: counted(checkpoint.model.parameters, "parameter") if checkpoint.row else "",
     _weights,
     lambda checkpoint: f"layout {checkpoint.model.layout or 'as given'}",
     lambda checkpoint: f"normalisation {checkpoint.model.normalization}",

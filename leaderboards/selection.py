@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from bench.leaderboards.checkpoints import OUTER_PARAMETERS
+from bench.leaderboards.checkpoints import OUTER_PARAMETERS, grouped
 from bench.leaderboards.rows import Row
 from bench.leaderboards.study import Studies, Study
+from bench.leaderboards.text import setting
 from bench.methods import OUTER_OPTIMIZERS
 from bench.records.paths import without_folders
 from bench.row_words import row_words
@@ -20,7 +21,7 @@ def fits(words: str, row: Row, study: Study) -> bool:
     run_names = {checkpoint.name for checkpoint in row.checkpoints}
     if listed := study.runs.get(words):
         return not run_names.isdisjoint(listed)
-    return words in run_names or row_words(words).matches(row.settings)
+    return words in run_names or words == row.checkpoints[0].row or row_words(words).matches(row.settings)
 
 
 def rows_meant(words: str, rows: Sequence[Row]) -> list[Row]:
@@ -41,11 +42,32 @@ def with_studies(rows: Sequence[Row], studies: Studies, names: Mapping[str, str]
     """Give each row its studies and its display name. A name is given only where it picks one row."""
     rows = [replace(row, studies=_studies_of(row, studies)) for row in rows]
     given: dict[Row, str] = {}
-    for study in reversed(distinct(study for row in rows for study in row.studies)):
+    for study in reversed(studies_in(rows)):
         given |= _named(study.names, [row for row in rows if study in row.studies])
     given |= _named(names, rows)
-    uses = Counter(given.values())
-    return [replace(row, display_name=given[row]) if row in given and uses[given[row]] == 1 else row for row in rows]
+    shown = dict(given)
+    for name, namesakes in grouped(given, lambda row: given[row]).items():
+        if len(namesakes) > 1 and all(map(_repeats_a_side, namesakes)):
+            shown |= {row: f"{name}, {setting('arch', row.settings.get('arch'))}" for row in namesakes}
+    uses = Counter(shown.values())
+    return [
+        replace(row, display_name=shown[row], side_name=given[row]) if row in shown and uses[shown[row]] == 1 else row
+        for row in rows
+    ]
+
+
+def repeats_of(side: str, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that stand for one side of a question that was asked on several data sets or networks."""
+    keys = [(key, study) for study in studies_in(rows) for key, asked in study.asked.items() if asked == side]
+    return [row for key, study in keys for row in rows if study in row.studies and fits(key, row, study)]
+
+
+def _repeats_a_side(row: Row) -> bool:
+    return any(fits(key, row, study) for study in row.studies for key in study.asked)
+
+
+def studies_in(rows: Sequence[Row]) -> list[Study]:
+    return distinct(study for row in rows for study in row.studies)
 
 
 def distinct(studies: Iterable[Study]) -> list[Study]:
@@ -62,7 +84,7 @@ def unmatched_words(study: Study, boards: Sequence[Sequence[Row]]) -> list[str]:
     Words that stand for listed runs are left out, since those runs may be still to come. So are the sides of earlier
     attempts, whose names a user may want to keep.
     """
-    excused = {*study.runs, *(words for attempt in study.attempts for words in attempt.pair)}
+    excused = {*study.runs, *study.asked.values(), *(words for attempt in study.attempts for words in attempt.pair)}
     rows = [row for board in boards for row in board]
     planned = [words for pair in study.planned for words in pair if not any(fits(words, row, study) for row in rows)]
     named = [words for words in study.names if not any(rows_meant(words, board) for board in boards)]
@@ -94,7 +116,9 @@ def _studies_of(row: Row, studies: Studies) -> list[Study]:
 def _named(names: Mapping[str, str], rows: Sequence[Row]) -> dict[Row, str]:
     named = {}
     for words, name in names.items():
-        if len(meant := rows_meant(words, rows)) == 1:
+        if repeats := repeats_of(words, rows):
+            named |= dict.fromkeys(repeats, without_folders(name))
+        elif len(meant := rows_meant(words, rows)) == 1:
             named[meant[0]] = without_folders(name)
     return named
 

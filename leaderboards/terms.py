@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from bench.leaderboards.checkpoints import Settings
-from bench.leaderboards.labels import SHAPES_DATA, THREAT, is_unattacked, unpublished_values
+from bench.leaderboards.labels import SHAPES_DATA, THREAT, is_known, is_unattacked, unpublished_values
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import assignments, joined, setting
 from bench.methods import all_parameters
@@ -16,7 +16,7 @@ from bench.row_words import PARTS
 _ALWAYS_WORTH_TUNING = {"lr": "the learning rate", "weight_decay": "the weight decay"}
 # More of these usually helps any method, so they are unequal terms even when nothing else differs.
 _RESOURCES = {"epochs", "train_size", "extra_data", "arch", "init", "data_sha256"}
-_ALGORITHM = {"method", "inner", "outer", *all_parameters()}
+_ALGORITHM = {"trainer", "method", "inner", "outer", *all_parameters()}
 _PART_OF = {"step": "eps", "extra_ratio": "extra_data", "network": "arch", "mix_alpha": "augment"}
 _SIMILAR_COSTS = 1.25  # Costs whose ratio is below this are not remarked on.
 
@@ -32,13 +32,15 @@ def remarks_on_terms(row: Row, control: Row) -> Iterator[str]:
     """Yield the clauses without which a verdict on these two recipes would mislead."""
     if not (row.runs and control.runs):
         return
-    if unequal := _unequal(row, control):
+    if unequal := unequal_terms(row, control):
         yield f"the terms are unequal: {', '.join(unequal)}"
     if row.passes and control.passes and not 1 / _SIMILAR_COSTS < row.passes / control.passes < _SIMILAR_COSTS:
         dearer, cheaper = (row, control) if row.passes > control.passes else (control, row)
         ratio = max(row.passes, control.passes) / min(row.passes, control.passes)
         yield f"{dearer.name} takes {ratio:.1f} times the training passes of {cheaper.name}"
     for side in (row, control):
+        if _has_own_loop(side) and not side.passes:
+            yield f"the training passes of {side.name} could not be counted"
         if chosen := _tuned_parameters(side):
             yield f"tuning gave {side.name} {joined(chosen)}"
     fixed = [assignments(fixed_settings(side)) for side in (row, control)]
@@ -51,7 +53,7 @@ def remarks_on_terms(row: Row, control: Row) -> Iterator[str]:
 def fixed_settings(row: Row) -> Settings:
     """Return the values that the user chose: what tuning had to leave alone, and a method's unpublished values."""
     settings = unpublished_values(row.settings)
-    for part in PARTS:
+    for part in (*PARTS, "trainer"):
         if plugin := plugin_in(row.settings.get(part)):
             settings |= {f"{part}.{name}": value for name, value in plugin.parameters.items()}
     untuned = {key: value for key, value in settings.items() if key not in row.tuned}
@@ -73,7 +75,9 @@ def tuning_summary(row: Row) -> dict[str, Any]:
 
 def _differences(row: Row, control: Row) -> tuple[bool, set[str]]:
     """Return whether the algorithms differ, and the other settings that differ for a reason of their own."""
-    keys = row.differing(control)
+    keys = {key for key in row.differing(control) if is_known(key, row.settings) and is_known(key, control.settings)}
+    if _has_own_loop(row, control):
+        keys -= {"step", "steps"}
     if is_unattacked(row.settings) or is_unattacked(control.settings):
         if "eps" in keys:
             keys.add("method")  # Training without an adversary is another algorithm.
@@ -83,20 +87,28 @@ def _differences(row: Row, control: Row) -> tuple[bool, set[str]]:
     if "optimizer" in keys:
         keys -= {"lr", "momentum"}  # They mean something else to each optimiser.
     if "norm" in keys:
-        keys -= {"eps", "step"}
+        keys -= {"eps", "shift", "step"}
     if keys.intersection(SHAPES_DATA):
         keys.discard("data_sha256")
     return not keys.isdisjoint(_ALGORITHM), keys - _ALGORITHM
 
 
-def _unequal(row: Row, control: Row) -> list[str]:
+def unequal_terms(row: Row, control: Row) -> list[str]:
+    """List what differs between two recipes beside the thing that is compared, as in "epochs=12 against 4"."""
     _, keys = _differences(row, control)
     if not confounders(row, control) and keys.isdisjoint(_RESOURCES):
         keys = set()  # The one difference is the question itself.
     phrases = [_contrasted(key, row, control) for key in sorted(keys) if _PART_OF.get(key) not in keys]
+    sizes = [side.checkpoints[0].model.parameters for side in (row, control)]
+    if _has_own_loop(row, control) and sizes[0] != sizes[1]:
+        phrases.append(f"{sizes[0]:,} parameters against {sizes[1]:,}")
     if row.search and control.search and row.search.trials != control.search.trials:
         phrases.append(f"{row.search.trials} trials against {control.search.trials}")
     return phrases
+
+
+def _has_own_loop(*sides: Row) -> bool:
+    return any("trainer" in side.settings for side in sides)
 
 
 def _contrasted(key: str, row: Row, control: Row) -> str:
@@ -114,7 +126,9 @@ def _tuned_parameters(row: Row) -> list[str]:
     return [
         f"{key}={' or '.join(setting(key, value) for value in values)}"
         for key, values in row.tuned_values.items()
-        if key in unpublished or "." in key or (key in all_parameters() and len(values) > 1)
+        if key in unpublished
+        or ("." in key and key.partition(".")[2] not in _ALWAYS_WORTH_TUNING)
+        or (key in all_parameters() and len(values) > 1)
     ]
 
 

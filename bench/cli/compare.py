@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from bench.threats import make_threat
+from bench.cli.leaderboard import add_balanced_flag
 from bench.wording import counted
 
 if TYPE_CHECKING:
@@ -19,8 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("baseline", help="a run folder, a result file, or a folder or quoted pattern of seeds")
     parser.add_argument("others", nargs="+", metavar="other", help="the same, for each that is held against it")
     parser.add_argument(
-        "--attack", metavar="KEY", help="compare by one attack, such as autoattack or clean (all that every side met)"
+        "--attack",
+        metavar="KEY",
+        help="compare by one figure, such as autoattack, clean or proved (all attacks that every side met)",
     )
+    add_balanced_flag(parser)
     parser.add_argument("--weights", action="store_true", help="compare these very weights, not their recipes")
 
 
@@ -28,7 +31,7 @@ def run(args: Namespace) -> int:
     from bench.leaderboards.comparing import compare
     from bench.leaderboards.text import plain
 
-    report = compare(args.baseline, *args.others, attack=args.attack, weights=args.weights)
+    report = compare(args.baseline, *args.others, attack=args.attack, weights=args.weights, balanced=args.balanced)
     lines = [line for threat in report.threats for line in _lines_under_one_threat(threat)]
     lines.append(" ".join(_how_to_read(report)))
     lines += [f"Warning: {warning}" for warning in report.warnings]
@@ -39,12 +42,12 @@ def run(args: Namespace) -> int:
 
 
 def _lines_under_one_threat(found: ThreatComparisons) -> Iterator[str]:
-    first, threat = found.comparisons[0], make_threat(found.norm, found.eps)
+    first, threat = found.comparisons[0], found.threat.as_threat()
     examples = counted(first.contrast.examples, "shared example")
     yield f"{found.data}, {threat.symbol}, {threat.size_label}: {examples}, by {found.criterion.name}."
     for row in [first.control, *(comparison.row for comparison in found.comparisons)]:
         clean, robust = row.scores["clean"].mean, row.scores[first.attack].mean
-        seeds = f", {counted(len(row.checkpoints), 'seed')}" if row.runs else ""
+        seeds = f", {counted(len(row.checkpoints), 'seed')}" if row.runs or len(row.checkpoints) > 1 else ""
         yield f"  {robust:6.2f}%  {row.name} (clean {clean:.2f}%{seeds})"
     for comparison in found.comparisons:
         yield comparison.sentence

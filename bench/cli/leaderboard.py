@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,16 +25,30 @@ MOST_LINES = 60  # The files have the rest of a table.
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="*", type=Path, default=[Path("runs")], help="result files, or folders to search (default: runs)"
-    )
-    parser.add_argument(
         "--out", type=Path, help="the folder for the tables and page (default: <first path>/leaderboard)"
+    )
+    add_board_arguments(parser)
+    parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if the files are stale")
+
+
+def add_board_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments that say which results to read, and how to rank and name their rows."""
+    parser.add_argument(
+        "paths", nargs="*", type=Path, default=[Path("runs")], help="result files, or folders to search (default: runs)"
     )
     parser.add_argument("--baseline", metavar="ROW", help="the row that all others are held against (the top one)")
     parser.add_argument(
         "--name", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help="display a row under this name"
     )
-    parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if the files are stale")
+    add_balanced_flag(parser)
+
+
+def add_balanced_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--balanced",
+        action=BooleanOptionalAction,
+        help="take accuracy as the mean over classes (as the runs were planned or evaluated)",
+    )
 
 
 def run(args: Namespace) -> int:
@@ -44,7 +58,9 @@ def run(args: Namespace) -> int:
 
     first = args.paths[0]
     out = args.out or (first.parent if first.is_file() else first) / "leaderboard"
-    report = leaderboard(args.paths, out, check=args.check, baseline=args.baseline, names=dict(args.name))
+    report = leaderboard(
+        args.paths, out, check=args.check, baseline=args.baseline, names=dict(args.name), balanced=args.balanced
+    )
     console = Console(stderr=args.json)
     if args.check:
         lines = [f"Stale: {path}" for path in report.stale]
@@ -81,6 +97,8 @@ def show(report: Report, console: Console) -> None:
             console.print(Text(plain(line)))
         for warning in board.warnings:
             console.print(Text(plain(warning), style="yellow"))
+    for sentence in report.conclusions:
+        console.print(Text(f"\n{plain(sentence)}", style="bold"))
     if report.out and report.written:
         page = report.out / "index.html"
         console.out(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, COMBINED
+from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, COMBINED, PROVED
 from bench.leaderboards.render.table import MISSING, Cell, Column, text_column
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import fixed
@@ -10,11 +10,12 @@ from bench.records.intervals import Score, Spread
 from bench.suites import attack_of
 from bench.wording import counted
 
-_HEADINGS = {CLEAN: "Natural", COMBINED: "Combined", BEST_KNOWN: "Best known"}
+_HEADINGS = {CLEAN: "Natural", COMBINED: "Combined", BEST_KNOWN: "Best known", PROVED: "Proved"}
 _MEANINGS = {
     CLEAN: "accuracy on the clean examples",
     COMBINED: "examples that survived each of the attacks that all rows met",
     BEST_KNOWN: "examples that survived every attack that reached them",
+    PROVED: "examples that provably survive every allowed change: a lower bound, which does not rank",
 }
 
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from bench.leaderboards.boards import Board
+from bench.leaderboards.render.ablation import TICK
 from bench.leaderboards.render.contents import board_tables
 from bench.leaderboards.render.published import published_tables
 from bench.leaderboards.render.table import Cell, Table, WrittenTable
@@ -21,7 +22,8 @@ _ESCAPES = str.maketrans(
     | {char: rf"$\{unicodedata.name(char).split()[-1].lower()}$" for char in "αβγδζηθκμνξπρστφχψω"}
     | {"ε": r"$\varepsilon$", "λ": r"$\lambda$", "“": "``", "”": "''", '"': "''", "`": r"\`{}"}
     | {"Δ": r"$\Delta$", "ℓ": r"$\ell$", "∞": r"$\infty$", "·": r"$\cdot$"}
-    | {"×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$"}
+    | {"↑": r"$\uparrow$", "↓": r"$\downarrow$", "≈": r"$\approx$", "°": r"$^\circ$"}
+    | {"×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", TICK: r"\checkmark{}"}
 )
 
 
@@ -31,7 +33,13 @@ def latex_text(boards: Sequence[Board]) -> str:
         tables += [latex_table(table, board) for table in board_tables(board)]
         tables += [latex_table(table.top()) for table in published_tables(board)]
     tables += [latex_table(table) for table in threat_tables(boards)]
-    return "\n".join([PREAMBLE + "\n", *(table.text for table in tables)])
+    return "\n".join(
+        [
+            PREAMBLE,
+            "% A wide table is scaled down here. For tables that fit a paper, run bench export.\n",
+            *(table.text for table in tables),
+        ]
+    )
 
 
 def latex_table(table: Table, board: Board | None = None) -> WrittenTable:
@@ -45,7 +53,8 @@ def latex_table(table: Table, board: Board | None = None) -> WrittenTable:
     start = [
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{_escaped(caption)}}}",
+        *definitions(table),
+        rf"\caption{{{escaped(caption)}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
@@ -54,19 +63,25 @@ def latex_table(table: Table, board: Board | None = None) -> WrittenTable:
     ]
     end = [r"\bottomrule", r"\end{tabular}}"]
     if notes:
-        end.append(rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_escaped(' '.join(notes))}}}")
+        end.append(rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {escaped(' '.join(notes))}}}")
     return WrittenTable(start, [_line(cells) for cells in table.lines], [*end, r"\end{table}"])
+
+
+def definitions(table: Table) -> list[str]:
+    """A document that does not load amssymb has no tick."""
+    has_tick = any(TICK in cell.text for column in table.columns for cell in column.cells)
+    return [r"\providecommand{\checkmark}{$\surd$}"] if has_tick else []
 
 
 def _line(cells: Sequence[Cell]) -> str:
     written = []
     for cell in cells:
-        text = rf"\textbf{{{_escaped(cell.text)}}}" if cell.best else _escaped(cell.text)
-        written.append(f"{text} {_escaped(cell.aside)}".strip())
+        text = rf"\textbf{{{escaped(cell.text)}}}" if cell.best else escaped(cell.text)
+        written.append(f"{text} {escaped(cell.aside)}".strip())
     return " & ".join(written) + r" \\"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     # Two hyphens would become a dash, which spoils a flag such as --suite.
-    escaped = "-{}-".join(part.translate(_ESCAPES) for part in plain(text).split("--"))
-    return re.sub(r"\$\\ell\$(\d)", r"$\\ell_\1$", escaped).replace(r"$\ell$$\infty$", r"$\ell_\infty$")
+    written = "-{}-".join(part.translate(_ESCAPES) for part in plain(text).split("--"))
+    return re.sub(r"\$\\ell\$(\d)", r"$\\ell_\1$", written).replace(r"$\ell$$\infty$", r"$\ell_\infty$")

@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, weakest_first
+from bench.leaderboards.boards import Board, conclusions_of
+from bench.leaderboards.checkpoints import BEST_KNOWN, CLEAN, PROVED, weakest_first
 from bench.leaderboards.render.answer import answer
 from bench.leaderboards.render.cells import heading
 from bench.leaderboards.render.commands import commands_of
@@ -65,6 +65,7 @@ def page_text(boards: Sequence[Board]) -> str:
     return environment.from_string(_template("page.html")).render(
         {function.__name__: function for function in functions},
         boards=boards,
+        conclusions=conclusions_of(boards),
         threats=list(threat_tables(boards)),
         latex_preamble=PREAMBLE,
         style=_template("page.css"),
@@ -83,7 +84,7 @@ def offered_baselines(board: Board) -> list[Row]:
 
 
 def row_details(board: Board, row: Row) -> _RowDetails:
-    keys = [CLEAN, *weakest_first(row.scores), board.ranked_by or CLEAN, BEST_KNOWN]
+    keys = [CLEAN, *weakest_first(row.scores), board.ranked_by or CLEAN, BEST_KNOWN, PROVED]
     seeds = [commands_of(board, seed) for seed in row.checkpoints]
     return _RowDetails(
         scores={key: score for key in keys if (score := row.score_on(key, board.examples))},

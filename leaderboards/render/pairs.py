@@ -45,13 +45,16 @@ def baseline_table(board: Board, baseline: Row, *, keep_empty: bool = False) -> 
     pairs = board.against(baseline)
     table = _differences_table(board, f"Against {baseline.name}", pairs, keep_empty=keep_empty)
     was_asked = bool(board.baseline_words) or not board.planned or same_pairs(board.planned, pairs)
+    if any(pair.lacked_part for pair in board.planned) or board.repeats_a_question:
+        was_asked = False  # The ablation or the planned pairs say the same, without the pairs that nobody asked about.
     return replace(table, row_ids=[pair.row.id for pair in pairs], in_terminal=was_asked)
 
 
 def pair_tables(board: Board) -> Iterator[Table]:
     """Yield the planned pairs, the pairs that differ only in their outer optimiser, and the differences in Overfit."""
     planned, optimisers = board.planned, board.optimisers
-    if planned and not same_pairs(planned, board.comparisons) and not same_pairs(planned, optimisers):
+    is_shown_elsewhere = same_pairs(planned, board.comparisons) or same_pairs(planned, optimisers)
+    if not is_shown_elsewhere and not all(pair.lacked_part for pair in planned):
         yield _differences_table(board, "Planned comparisons", planned)
     if optimisers and not same_pairs(optimisers, board.comparisons):
         outers = sorted({f"{pair.row.outer} − {pair.control.outer}" for pair in optimisers})
@@ -66,11 +69,11 @@ def _differences_table(board: Board, title: str, pairs: Sequence[Comparison], *,
     has_seeds = any(len(row.checkpoints) > 1 for row in board.rows)
     columns = [text_column("Row", pair_names(board, pairs), names=True)]
     if has_seeds:
-        columns.append(Column("Seeds", [_seeds_cell(pair) for pair in pairs], on_phone=False))
+        columns.append(Column("Seeds", [seeds_cell(pair) for pair in pairs], on_phone=False))
     if key != CLEAN:
-        columns.append(Column(f"Δ {heading(CLEAN)}", [_difference_cell(pair.clean) for pair in pairs], on_phone=False))
-    columns.append(Column(f"Δ {heading(key)}", [_difference_cell(pair.robust) for pair in pairs]))
-    columns.append(Column("Verdict", [_verdict_cell(pair, pair.verdict) for pair in pairs], numeric=False))
+        columns.append(Column(f"Δ {heading(CLEAN)}", [difference_cell(pair.clean) for pair in pairs], on_phone=False))
+    columns.append(Column(f"Δ {heading(key)}", [difference_cell(pair.robust) for pair in pairs]))
+    columns.append(Column("Verdict", [verdict_cell(pair, pair.verdict) for pair in pairs], numeric=False))
     to_settle = text_column("Would settle it", [pair.to_settle for pair in pairs], on_phone=False)
     if keep_empty or not to_settle.is_empty:
         columns.append(to_settle)
@@ -80,7 +83,7 @@ def _differences_table(board: Board, title: str, pairs: Sequence[Comparison], *,
         f"Differences (Δ) in points on the same examples. Verdicts are for {board.criterion.name}. "
         f"The 95% intervals cover the choice of {covered}."
     )
-    return Table(title, caption, columns, list(_notes(pairs)), _both_ids(pairs))
+    return Table(title, caption, columns, list(pair_notes(pairs)), _both_ids(pairs))
 
 
 def _overfit_table(board: Board, pairs: Sequence[Comparison]) -> Table:
@@ -90,7 +93,7 @@ def _overfit_table(board: Board, pairs: Sequence[Comparison]) -> Table:
 
     names = short_names(board.rows)
     firsts, seconds = map(list, zip(*(pair.sides for pair in pairs), strict=True))
-    verdicts = [_verdict_cell(pair, pair.overfit_verdict or "") for pair in pairs]
+    verdicts = [verdict_cell(pair, pair.overfit_verdict or "") for pair in pairs]
     verdicts = [replace(cell, text=OVERFITS.get(cell.text, cell.text)) for cell in verdicts]
     return Table(
         "Robust overfitting",
@@ -100,7 +103,7 @@ def _overfit_table(board: Board, pairs: Sequence[Comparison]) -> Table:
             text_column("Row", [_both_names(pair, names) for pair in pairs], names=True),
             level_column("First", firsts),
             level_column("Second", seconds),
-            Column("Δ Overfit", [_difference_cell(pair.overfit) for pair in pairs if pair.overfit]),
+            Column("Δ Overfit", [difference_cell(pair.overfit) for pair in pairs if pair.overfit]),
             Column("The first overfits", verdicts, numeric=False),
         ],
         row_ids=_both_ids(pairs),
@@ -120,23 +123,23 @@ def _both_ids(pairs: Sequence[Comparison]) -> list[str]:
     return [f"{pair.row.id} {pair.control.id}" for pair in pairs]
 
 
-def _seeds_cell(pair: Comparison) -> Cell:
+def seeds_cell(pair: Comparison) -> Cell:
     seeds, baseline_seeds = (len(side.checkpoints) for side in pair.sides)
     return Cell(str(seeds), seeds, remark="" if seeds == baseline_seeds else f"against {baseline_seeds}")
 
 
-def _difference_cell(difference: Difference) -> Cell:
+def difference_cell(difference: Difference) -> Cell:
     low, high = difference.low, difference.high
     return Cell(
         signed(difference.mean), difference.mean, f"({signed(low)}, {signed(high)})", {"low": low, "high": high}
     )
 
 
-def _verdict_cell(pair: Comparison, verdict: str) -> Cell:
+def verdict_cell(pair: Comparison, verdict: str) -> Cell:
     return Cell(verdict, remark="(exploratory)" if pair.exploratory and not pair.obstacle else "", verdict=verdict)
 
 
-def _notes(pairs: Sequence[Comparison]) -> Iterator[str]:
+def pair_notes(pairs: Sequence[Comparison]) -> Iterator[str]:
     studies = [pair.study for pair in pairs if pair.planned]
     if (study := max(studies, key=lambda study: study.chances, default=None)) and study.chances > 1:
         compared = counted(len(study.planned), "planned comparison")
@@ -154,5 +157,5 @@ def _notes(pairs: Sequence[Comparison]) -> Iterator[str]:
         yield "With one seed, seed noise is unknown and left out of the interval. Train three seeds for a verdict."
     if any(pair.sides != (pair.row, pair.control) for pair in pairs):
         yield "A planned pair is compared on the seeds that both rows have."
-    if any(not (pair.row.runs and pair.control.runs) for pair in pairs):
+    if any(not side.runs and len(side.checkpoints) == 1 for pair in pairs for side in pair.sides):
         yield "An outside checkpoint is compared as those very weights, which says nothing of how it was trained."

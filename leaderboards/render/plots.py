@@ -17,7 +17,6 @@ from bench.leaderboards.render.training import trained_as_tested
 from bench.leaderboards.render.tuning import tuning_plot
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import signed
-from bench.records.intervals import score
 from bench.suites import attack_of
 from bench.wording import counted
 
@@ -73,24 +72,32 @@ def history_plot(row: Row, styles: Styles) -> Plot | None:
     return Plot("", "", panels) if panels else None
 
 
-def _differences_plot(board: Board, pairs: Sequence[Comparison], styles: Styles, file: str) -> Plot | None:
-    pairs = [pair for pair in pairs if pair.obstacle != FLAGGED]
-    if not pairs:
+def intervals_plot(pairs: Sequence[Comparison], names: Sequence[str], styles: Styles) -> Plot | None:
+    """Draw each pair's difference with its interval, under its name. A pair with a flag is left out."""
+    named = [(pair, name) for pair, name in zip(pairs, names, strict=True) if pair.obstacle != FLAGGED]
+    if not named:
         return None
     series = []
-    for pair, name in zip(pairs, pair_names(board, pairs), strict=True):
+    for pair, name in named:
         mean, low, high = (round(value, 2) for value in (pair.difference, pair.low, pair.high))
         label = f"{signed(mean)} ({signed(low)} to {signed(high)}), {pair.verdict}"
         if pair.exploratory and pair.decided:
             label += " (exploratory)"
         shapes = [Shape("bar", [(low, 0), (high, 0)]), Shape("mark", [(mean, 0)])]
         series.append(Series(pair.row.id, name, styles[pair.row], shapes, label))
-    gap = min(pair.study.gap for pair in pairs)
-    caption = f"{_caption(board)} Bars are 95% intervals. Differences inside the band of ±{gap:g} do not matter."
-    if any(len(side.runs) == 1 for pair in pairs for side in pair.sides):
+    gap = min(pair.study.gap for pair, _ in named)
+    caption = f"Bars are 95% intervals. Differences inside the band of ±{gap:g} do not matter."
+    if any(len(side.runs) == 1 for pair, _ in named for side in pair.sides):
         caption += " With one seed, an interval leaves out seed noise."
     x = linear_axis("Difference (points)", [-gap, gap, *xs(series)])
-    return Plot(pairs_title(pairs), caption, [Panel(x, None, series, gap=gap)], file)
+    return Plot("", caption, [Panel(x, None, series, gap=gap)])
+
+
+def _differences_plot(board: Board, pairs: Sequence[Comparison], styles: Styles, file: str) -> Plot | None:
+    pairs = [pair for pair in pairs if pair.obstacle != FLAGGED]
+    if not (plot := intervals_plot(pairs, pair_names(board, pairs), styles)):
+        return None
+    return replace(plot, title=pairs_title(pairs), caption=f"{_caption(board)} {plot.caption}", file=file)
 
 
 def _tradeoff_plot(board: Board, styles: Styles) -> Plot | None:
@@ -100,7 +107,10 @@ def _tradeoff_plot(board: Board, styles: Styles) -> Plot | None:
     series = []
     for row in rows:
         clean, robust = row.scores[CLEAN], row.scores[key]
-        seeds = [(score([seed.outcomes[CLEAN]]).mean, score([seed.outcomes[key]]).mean) for seed in row.checkpoints]
+        seeds = [
+            (row.score_of([seed.outcomes[CLEAN]]).mean, row.score_of([seed.outcomes[key]]).mean)
+            for seed in row.checkpoints
+        ]
         shapes = [
             Shape("bar", _rounded([(clean.low, robust.mean), (clean.high, robust.mean)])),
             Shape("bar", _rounded([(clean.mean, robust.low), (clean.mean, robust.high)])),
@@ -226,6 +236,8 @@ def _rounded(points: Iterable[Point]) -> list[Point]:
 
 def _caption(board: Board, attack: str = "") -> str:
     name = board.criterion.name if board.criterion and not attack else attack_of(attack).name
+    if attack and board.balanced:
+        name += " (over all examples)"
     return f"{board.title}: by {name} on {counted(board.examples, 'test example')}."
 
 

@@ -70,7 +70,7 @@ def class_tables(board: Board) -> Iterator[Table]:
     if (classes := len(scores[rows[0]])) > len(hardest):
         enough = f" with {FEWEST_FOR_WORST_CLASS} examples or more" if len(large) < classes else ""
         notes.append(f"These are the hardest {len(hardest)} classes{enough}; the JSON has all {classes:,}.")
-    caption = f"Accuracy (%) under {board.criterion.name if board.criterion else 'every attack that ran'}."
+    caption = f"Accuracy (%) under {board.criterion.measure if board.criterion else 'every attack that ran'}."
     yield Table("By class", caption, columns, notes, [row.id for row in rows], in_terminal=_is_news(board, worst))
 
 

@@ -6,7 +6,6 @@ from importlib.resources import files
 from bench.leaderboards.boards import Board
 from bench.leaderboards.render.table import Cell, Column, Table, text_column
 from bench.methods import method_named, outer_named
-from bench.threats import make_threat
 
 Records = list[dict[str, str]]
 _ADDED_DATA = {"extra_data": "extra", "synthetic_noted": "synthetic"}
@@ -14,7 +13,9 @@ _ADDED_DATA = {"extra_data": "extra", "synthetic_noted": "synthetic"}
 
 def published_tables(board: Board, *, everything: bool = False) -> list[Table]:
     """The ENGM paper's table stands only beside rows that clip gradients, unless `everything` is asked for."""
-    setting = f"{board.data_key}, {make_threat(board.norm).symbol}"
+    if not board.peer_name:
+        return []
+    setting = f"{board.data_key}, {board.threat_info.as_threat().symbol}"
     tables = []
     if (everything or any(row.is_clipped for row in board.rows)) and (
         records := _read(f"engm-{board.norm}.csv", board)

@@ -3,9 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from bench.leaderboards.averaging import other_average
 from bench.leaderboards.boards import Board, per_board
 from bench.leaderboards.cautions import hardware_notes
-from bench.leaderboards.checkpoints import AUTOATTACK, BEST_KNOWN, CLEAN, COMBINED, FAST, PGD, is_attack, weakest_first
+from bench.leaderboards.checkpoints import (
+    AUTOATTACK,
+    BEST_KNOWN,
+    CLEAN,
+    COMBINED,
+    FAST,
+    PGD,
+    PROVED,
+    is_attack,
+    weakest_first,
+)
 from bench.leaderboards.render.cells import (
     heading,
     interval_column,
@@ -31,11 +42,13 @@ def ranking_table(board: Board) -> Table:
     columns = list(_name_columns(board))
     if len(set(seeds)) > 1 or any(row.lost for row in rows):
         columns.append(Column("Seeds", [_seeds_cell(row) for row in rows], on_phone=False))
-    columns += [*_accuracy_columns(board, rows, board.examples), _worst_class_column(board), *_training_columns(rows)]
+    columns += [*_accuracy_columns(board, rows, board.examples), worst_class_column(board, rows)]
+    columns += training_columns(rows).values()
     ranks = Column("#", [Cell(str(row.rank), row.rank) if row.rank else MISSING for row in rows], on_phone=False)
 
-    caption = f"Accuracy (%) on {counted(board.examples, 'test example')} (hash {board.data_sha256[:8]})"
-    caption += f", ranked by {board.criterion.name}." if board.criterion else "."
+    figure = "Accuracy (%), as the mean over classes," if board.balanced else "Accuracy (%)"
+    caption = f"{figure} on {counted(board.examples, 'test example')} (hash {board.data_sha256[:8]})"
+    caption += f", ranked by {board.criterion.measure}." if board.criterion else "."
     if max(seeds) > 1:
         caption += f" Mean ± standard deviation over {counted(seeds[0], 'seed') if len(set(seeds)) == 1 else 'seeds'}."
     return Table(
@@ -59,6 +72,8 @@ def subset_tables(board: Board) -> Iterator[Table]:
                 rows.append(replace(row, checkpoints=reached))
             if 0 < len(reached) < len(row.checkpoints):
                 caption = "Accuracy (%), over the seeds on which it ran."
+        if board.balanced:
+            caption += " Each is the mean over the classes among these examples."
         yield Table(
             f"{attack_of(AUTOATTACK).name} on the first {counted(examples, 'example')}",
             f"{caption} This is another sample than the ranking's, so compare these figures only with each other.",
@@ -95,30 +110,46 @@ def _accuracy_columns(board: Board, rows: Sequence[Row], examples: int) -> Itera
     if board.eps:
         keys += weakest_first(key for row in rows for key in row.scores)
     if board.eps and on_all:
-        keys += [COMBINED, BEST_KNOWN]
+        keys += [COMBINED, BEST_KNOWN, PROVED]
     for key in keys:
         scores = [row.score_on(key, examples) for row in rows]
         ranks = on_all and key == board.ranked_by
         is_extra = key == BEST_KNOWN and not ranks
         if not any(scores) or (is_extra and scores == [row.scores[board.ranked_by or CLEAN] for row in rows]):
             continue
-
-        limits = [] if on_all else [f"first {examples:,}"]
-        protocols = {protocol for row in rows for protocol in row.protocols(key)}
-        doubted = [not row.doubts and _is_doubted(row, key) for row in rows]
-        cells = mean_cells(rows, scores, bold=on_all and len(protocols) <= 1 and not any(doubted))
-        cells = [_with_remark(cell, "flagged") if doubt else cell for cell, doubt in zip(cells, doubted, strict=True)]
-        if len(protocols) > 1:
-            cells = [_with_remark(cell, row.departures(key)) for cell, row in zip(cells, rows, strict=True)]
-        elif protocols and (departure := replace(protocols.pop(), code="")):
-            limits.append(str(departure))
-
-        title = f"{heading(key)} ({', '.join(limits)})" if limits else heading(key)
         on_phone = ranks or key == CLEAN or not (on_all and board.ranked_by)
-        yield Column(title, cells, minor=is_extra, on_phone=on_phone, meaning=meaning(key))
+        yield replace(accuracy_column(board, rows, key, examples), minor=is_extra, on_phone=on_phone)
         if ranks:
             explanation = f"the confidence interval of {heading(key)} for the choice of test examples, not of seeds"
             yield interval_column([row.scores[key] for row in rows], explanation)
+            yield other_average_column(board, rows)
+
+
+def accuracy_column(board: Board, rows: Sequence[Row], key: str, examples: int) -> Column:
+    """Score some rows by one attack on the first examples, and mark whatever makes their figures unlike."""
+    on_all = examples == board.examples
+    limits = [] if on_all else [f"first {examples:,}"]
+    protocols = {protocol for row in rows for protocol in row.protocols(key)}
+    doubted = [not row.doubts and _is_doubted(row, key) for row in rows]
+    scores = [row.score_on(key, examples) for row in rows]
+    cells = mean_cells(rows, scores, bold=on_all and len(protocols) <= 1 and not any(doubted))
+    cells = [_with_remark(cell, "flagged") if doubt else cell for cell, doubt in zip(cells, doubted, strict=True)]
+    if len(protocols) > 1:
+        cells = [_with_remark(cell, row.departures(key)) for cell, row in zip(cells, rows, strict=True)]
+    elif protocols and (departure := replace(protocols.pop(), code="")):
+        limits.append(str(departure))
+    title = f"{heading(key)} ({', '.join(limits)})" if limits else heading(key)
+    return Column(title, cells, meaning=meaning(key))
+
+
+def other_average_column(board: Board, rows: Sequence[Row]) -> Column:
+    """Give the ranking's figure over all examples if it is a mean over classes, and the other way round."""
+    key = board.ranked_by or CLEAN
+    cells = mean_cells(rows, [other_average(row, key) for row in rows], bold=False)
+    if board.balanced:
+        return Column("Plain", cells, on_phone=False, meaning="the ranking's figure over all examples, of any class")
+    explanation = "the ranking's figure as the mean over classes, since one class dominates"
+    return Column("Balanced", cells, on_phone=False, meaning=explanation)
 
 
 def _is_doubted(row: Row, key: str) -> bool:
@@ -134,31 +165,31 @@ def _with_remark(cell: Cell, remark: str) -> Cell:
     return replace(cell, remark=f"{cell.remark} ({remark})".strip()) if remark else cell
 
 
-def _worst_class_column(board: Board) -> Column:
+def worst_class_column(board: Board, rows: Sequence[Row]) -> Column:
     cells = []
-    for row in board.rows:
+    for row in rows:
         worst = worst_class(board, row)
         cells.append(Cell(f"{worst.score.mean:.1f}", worst.score.mean, remark=f"({worst.name})") if worst else MISSING)
     explanation = "the lowest accuracy of any class, by the ranking's attack"
     return Column("Worst class", cells, minor=True, on_phone=False, meaning=explanation)
 
 
-def _training_columns(rows: Sequence[Row]) -> Iterator[Column]:
-    attack = heading(PGD)
-    yield Column(
+def training_columns(rows: Sequence[Row]) -> dict[str, Column]:
+    attack, columns = heading(PGD), {}
+    columns["last"] = Column(
         f"Last {attack}",
         mean_cells(rows, [row.last_pgd20 for row in rows], bold=False),
         minor=True,
         on_phone=False,
         meaning=f"{attack} at the last epoch; the other columns are for the epoch that validation chose",
     )
-    yield Column(
+    columns["overfit"] = Column(
         "Overfit (%)",
         mean_cells(rows, [row.overfit for row in rows], bold=False, digits=1),
         on_phone=False,
         meaning=f"100 · (chosen − last) / chosen, of {attack} at those two epochs",
     )
-    yield Column(
+    columns["passes"] = Column(
         "Passes",
         [Cell(large(row.passes), row.passes) if row.passes else MISSING for row in rows],
         minor=True,
@@ -166,19 +197,20 @@ def _training_columns(rows: Sequence[Row]) -> Iterator[Column]:
         meaning="the cost of one training, in forward and backward passes of one example through the network",
     )
     times = [row.training_seconds for row in rows]
-    yield Column(
+    columns["time"] = Column(
         "Train time",
         [Cell(duration(time.mean), time.mean) if time else MISSING for time in times],
         on_phone=False,
         value_heading="Train time (s)",
     )
-    yield Column(
+    columns["tuned"] = Column(
         "Tuned",
         [_tuned_cell(row) for row in rows],
         numeric=False,
         on_phone=False,
         meaning="the values that a search chose on validation accuracy, and how many settings it tried",
     )
+    return columns
 
 
 def _tuned_cell(row: Row) -> Cell:
@@ -204,6 +236,8 @@ def _notes(board: Board) -> Iterator[str]:
         for note in dict.fromkeys(note for run in row.runs for note in run.notes or []):
             yield f"{row.name}: {note}"
     yield from hardware_notes(board.rows)
+    if any(PROVED in row.scores for row in board.rows):
+        yield "Proved is a lower bound, and each attack gives an upper bound. The true figure lies between them."
     if board.comparisons:
         yield "Overlapping intervals do not mean that two rows are alike: the paired differences decide that."
     if any(FAST in row.scores for row in board.rows):

@@ -8,7 +8,6 @@ from bench.leaderboards.checkpoints import AUTOATTACK, BEST_KNOWN, CLEAN, Checkp
 from bench.leaderboards.render.summary import json_text
 from bench.leaderboards.text import digest, radius, slug
 from bench.records.intervals import score
-from bench.threats import make_threat
 from bench.wording import counted
 
 ENTRY_SIGNATURE = "Measured with robustness-bench"
@@ -18,7 +17,7 @@ def robustbench_files(boards: Sequence[Board]) -> dict[str, str]:
     """Return an entry, by its path, for each model that met standard AutoAttack under a threat that RobustBench has."""
     files = {}
     for board in boards:
-        threat = make_threat(board.norm).peer_name
+        threat = board.peer_name
         for seed in board.checkpoints:
             if board.eps and threat and AUTOATTACK in seed.outcomes and seed.autoattack_standard:
                 path = f"robustbench/{slug(board.data_key)}/{threat}/{_file_stem(board, seed)}.json"

@@ -7,8 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bench.leaderboards.averaging import other_average
 from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import AUTOATTACK, BEST_KNOWN, CLEAN, COMBINED, FAST, PGD, Checkpoint, weakest_first
+from bench.leaderboards.checkpoints import (
+    AUTOATTACK,
+    BEST_KNOWN,
+    CLEAN,
+    COMBINED,
+    FAST,
+    PGD,
+    PROVED,
+    Checkpoint,
+    threat_fields,
+    weakest_first,
+)
 from bench.leaderboards.render.profile import mean_under_corruptions, worst_class
 from bench.leaderboards.render.summary import four_decimals
 from bench.leaderboards.render.table import Column, Table, WrittenTable
@@ -28,6 +40,20 @@ def seeds_csv(boards: Sequence[Board]) -> str:
     return _records_csv(
         [_seed_record(board, row, seed) for board in boards for row in board.rows for seed in row.checkpoints]
     )
+
+
+def trials_csv(boards: Sequence[Board]) -> str:
+    """Write one line for each trial of each row's tuning. The text is empty if no result has the trials' scores."""
+    records = [
+        _place(board, row)
+        | {"name": row.name, "trial": number, "settings": json.dumps(trial.settings), "score": trial.score}
+        | {"diverged": trial.score is None, "source": trial.origin}
+        for board in boards
+        for row in board.rows
+        if row.search and not row.repeat
+        for number, trial in enumerate(row.search.history, start=1)
+    ]
+    return _records_csv(records) if records else ""
 
 
 def table_csv(table: Table) -> WrittenTable:
@@ -107,7 +133,7 @@ def _row_record(board: Board, row: Row) -> Record:
         record["corruptions"] = corrupted.mean
     for key in _attacks(row):
         record |= _accuracy(board, row, key)
-    return record | _on_subset(board, row)
+    return record | _on_subset(board, row) | _averaging(board, row) | _limits(board)
 
 
 def _seed_record(board: Board, row: Row, seed: Checkpoint) -> Record:
@@ -129,12 +155,27 @@ def _seed_record(board: Board, row: Row, seed: Checkpoint) -> Record:
         record
         | {"protocols": _protocols(alone), "flags": _flags(alone), "passes": alone.passes}
         | _on_subset(board, alone)
+        | _averaging(board, alone)
+        | _limits(board)
     )
 
 
+def _limits(board: Board) -> Record:
+    """Give whatever the threat has beside its norm and size. A list is written as in JSON, so that it stays text."""
+    fields = threat_fields(board.threat_info)
+    return {key: json.dumps(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def _averaging(board: Board, row: Row) -> Record:
+    """Say if accuracies are means over classes, and give the ranking's figure averaged the other way too."""
+    record: Record = {"mean_over_classes": True} if board.balanced else {}
+    if board.ranked_by and (other := other_average(row, board.ranked_by)):
+        record["plain" if board.balanced else "balanced"] = other.mean
+    return record
+
+
 def _attacks(row: Row) -> list[str]:
-    attacks = weakest_first(row.scores)
-    return [*attacks, COMBINED] if COMBINED in row.scores else attacks
+    return [*weakest_first(row.scores), *(key for key in (COMBINED, PROVED) if key in row.scores)]
 
 
 def _accuracy(board: Board, row: Row, key: str) -> Record:

@@ -35,11 +35,15 @@ _VARIANTS = [
 
 
 def row_styles(boards: Sequence[Board]) -> Styles:
+    return styles_of([board.rows for board in boards])
+
+
+def styles_of(rows_by_board: Sequence[Sequence[Row]]) -> Styles:
     """A recipe looks the same on every board, whatever its rank. Rows that differ in their optimiser share a colour."""
     families = {}
-    for board in boards:
+    for rows in rows_by_board:
         seen: Counter[tuple[str, str]] = Counter()
-        for row in sorted(board.rows, key=lambda row: row.label):
+        for row in sorted(rows, key=lambda row: row.label):
             families[row] = (not row.runs, row.method, seen[row.method, row.outer])
             seen[row.method, row.outer] += 1
     places = {family: place for place, family in enumerate(sorted(set(families.values())))}

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import Checkpoint
+from bench.leaderboards.averaging import other_average
+from bench.leaderboards.boards import Board, conclusions_of
+from bench.leaderboards.checkpoints import Checkpoint, threat_fields
 from bench.leaderboards.comparisons import Comparison
 from bench.leaderboards.render.commands import commands_of
 from bench.leaderboards.render.profile import by_class, mean_under_corruptions, worst_class
@@ -22,14 +23,15 @@ KIND = "bench-leaderboard"
 
 def summarise(boards: Sequence[Board]) -> dict[str, Any]:
     summaries = [_board(board) for board in boards]
-    return {"kind": KIND, "format": FORMAT, "boards": _plain(summaries), "threats": threat_summaries(boards)}
+    found = {"boards": _plain(summaries), "threats": threat_summaries(boards), "conclusions": conclusions_of(boards)}
+    return {"kind": KIND, "format": FORMAT} | found
 
 
 def threat_summaries(boards: Sequence[Board], least: int = 2) -> list[dict[str, Any]]:
     """Summarise the models that met at least `least` threats on the same examples."""
     summaries = []
     for found in across_threats(boards, least):
-        threats = [{"id": board.id, "norm": board.norm, "eps": board.eps} for board in found.boards]
+        threats = [{"id": board.id, **threat_fields(board.threat_info)} for board in found.boards]
         rows = [
             {
                 "label": row.label,
@@ -73,9 +75,9 @@ def _board(board: Board) -> dict[str, Any]:
         "data": board.data,
         "data_sha256": board.data_sha256,
         "examples": board.examples,
-        "norm": board.norm,
-        "eps": board.eps,
+        **threat_fields(board.threat_info),
         "ranked_by": board.ranked_by,
+        "balanced": board.balanced,
         "ranking_attacks": board.criterion.attacks if board.criterion else [],
         "warnings": board.warnings,
         "rows": [_row(board, row) for row in board.rows],
@@ -122,6 +124,7 @@ def _row(board: Board, row: Row) -> dict[str, Any]:
         "label": row.label,
         "name": row.name,
         "accuracy": row.scores,
+        "plain" if board.balanced else "balanced": board.ranked_by and other_average(row, board.ranked_by),
         "autoattack_standard": row.autoattack_standard,
         "last_pgd20": row.last_pgd20,
         "overfit": row.overfit,

@@ -33,6 +33,7 @@ class Column:
     meaning: str = ""
     names: bool = False  # This column says what each line is about.
     value_heading: str = ""  # The heading of the cells' values in a CSV file, if it needs a unit or another word.
+    group: str = ""  # In a paper's table, the heading that it shares with its neighbours.
 
     @property
     def is_empty(self) -> bool:

@@ -32,7 +32,7 @@ class _Appearance(NamedTuple):
 def across_threats(boards: Sequence[Board], least: int = 2) -> Iterator[AcrossThreats]:
     """For each test sample, collect the models that met at least `least` threats."""
     attacked = [board for board in boards if board.eps and board.ranked_by]
-    for same_sample in grouped(attacked, lambda board: (board.data_sha256, board.examples)).values():
+    for same_sample in grouped(attacked, lambda board: (board.data_sha256, board.examples, board.balanced)).values():
         seen = [
             _Appearance(board, row, seed) for board in same_sample for row in board.rows for seed in row.checkpoints
         ]
@@ -42,7 +42,7 @@ def across_threats(boards: Sequence[Board], least: int = 2) -> Iterator[AcrossTh
         rows = []
         for row in make_rows([_merged(found, len(met)) for found in by_model.values()]):
             name = max(appearance.row.display_name for appearance in by_model[row.checkpoints[0].identity])
-            rows.append(replace(row, display_name=name))
+            rows.append(replace(row, display_name=name, classes=same_sample[0].rows[0].classes))
         if rows:
             yield AcrossThreats([board for board in same_sample if board in met], sorted(rows, key=_place))
 

@@ -1,14 +1,15 @@
 """What a board's rows trained, in words for a reader who has not seen the commands."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import Settings
+from bench.leaderboards.checkpoints import Settings, grouped
 from bench.leaderboards.labels import is_unattacked
 from bench.leaderboards.render.cells import shared_outer
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import setting
 from bench.methods import Method, OuterOptimizer, all_parameters, method_named, outer_named
+from bench.plugins.naming import is_own
 from bench.threats import make_threat
 from bench.wording import counted
 
@@ -20,17 +21,41 @@ def what_was_trained(board: Board) -> str:
     rows = [row for row in board.rows if row.runs]
     if not rows:
         return ""
-    networks = _either(
-        f"{setting('arch', row.settings.get('arch'))} ({counted(row.checkpoints[0].model.parameters, 'parameter')})"
-        for row in rows
-    )
-    data = _either(_training_data(row.settings) for row in rows)
-    epochs = _either(counted(row.settings.get("epochs", 0), "epoch") for row in rows)
-    attacks = _either(_attack(row.settings, board) for row in rows)
-    sentence = f"Trained: {networks} on {data} for {epochs}, against {attacks}."
+    sentence = f"Trained: {training_phrase(dict.fromkeys(rows, board))}."
     if len(rows) > 1 and (outer := shared_outer(rows)):
         sentence += f" Every row uses {outer}."
     return sentence
+
+
+def training_phrase(boards: Mapping[Row, Board]) -> str:
+    """Name the networks, data, epochs and attacks of some rows, each of which is given with its board."""
+    trained = [row for row in boards if row.runs]
+    with_own_loop = [row for row in trained if "trainer" in row.settings]
+    phrases = [_by_our_loop(rows, boards)] if (rows := [row for row in trained if row not in with_own_loop]) else []
+    if with_own_loop:
+        loops = _either(setting("trainer", row.settings["trainer"]) for row in with_own_loop)
+        data = _either(_training_data(row.settings) for row in with_own_loop)
+        phrases.append(f"{_networks(with_own_loop)} on {data} by the loop {loops}")
+    return "; and ".join(phrases)
+
+
+def _networks(rows: Sequence[Row]) -> str:
+    by_name = grouped(rows, lambda row: row.settings.get("arch") or row.checkpoints[0].model.arch)
+    return _either(_network(arch, same) for arch, same in by_name.items())
+
+
+def _by_our_loop(rows: Sequence[Row], boards: Mapping[Row, Board]) -> str:
+    data = _either(_training_data(row.settings) for row in rows)
+    epochs = _either(counted(row.settings.get("epochs", 0), "epoch") for row in rows)
+    attacks = _either(_attack(row.settings, boards[row]) for row in rows)
+    return f"{_networks(rows)} on {data} for {epochs}, against {attacks}"
+
+
+def _network(arch: str, rows: Sequence[Row]) -> str:
+    """One network has more parameters on data with more classes or pixels."""
+    sizes = sorted({row.checkpoints[0].model.parameters for row in rows})
+    size = counted(sizes[0], "parameter") if len(sizes) == 1 else f"{sizes[0]:,} to {sizes[-1]:,} parameters"
+    return f"{setting('arch', arch)} ({size})"
 
 
 def abbreviations(board: Board) -> dict[str, str]:
@@ -71,21 +96,33 @@ def _training_data(settings: Settings) -> str:
 def _attack(settings: Settings, board: Board) -> str:
     if is_unattacked(settings):
         return "no attack"
-    if _takes_one_step(settings):
+    threat = make_threat(settings["norm"], settings["eps"], shift=settings.get("shift"))
+    if threat.has_search and not is_own(settings.get("inner", "pgd")):
+        attack = "a search of the allowed inputs"
+    elif _takes_one_step(settings):
         attack = "a one-step attack (N-FGSM)"
     elif settings.get("inner", "pgd") == "pgd":
         attack = f"{settings.get('steps')}-step projected gradient descent (PGD)"
     else:
         attack = f"the attack {setting('inner', settings['inner'])}"
     if not trained_as_tested(settings, board):
-        attack += f" at {make_threat(settings['norm'], settings['eps']).label}"
+        attack += f" at {threat.label}"
+        if mask := settings.get("mask"):
+            attack += f" under the mask {mask}"
+        elif board.threat_info.mask:
+            attack += " without a mask"
     if others := settings.get("other_threats"):
         attack += f", also at {setting('other_threats', others)}"
     return attack
 
 
 def trained_as_tested(settings: Settings, board: Board) -> bool:
-    return (settings.get("norm"), settings.get("eps")) == (board.norm, board.eps)
+    tested = board.threat_info
+    return (
+        (settings.get("norm"), settings.get("eps")) == (tested.norm, tested.eps)
+        and settings.get("shift") in (None, tested.shift)
+        and bool(settings.get("mask")) == bool(tested.mask)
+    )
 
 
 def _either(phrases: Iterable[str]) -> str:

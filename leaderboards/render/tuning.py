@@ -99,15 +99,17 @@ def _searches(board: Board) -> Searches:
     return {row: row.search for row in board.rows if row.search and not row.repeat}
 
 
+def searched_values(search: SearchInfo, key: str) -> str:
+    """Spell the range or the list of values that a search had for a setting."""
+    if key in search.ranges:
+        low, high = search.ranges[key]
+        return f"{low:.3g} to {high:.3g}"
+    return ", ".join(setting(key, value) for value in search.tried.get(key, []))
+
+
 def _searched(search: SearchInfo) -> str:
-    phrases = []
-    for key in sorted(search.tried.keys() | search.ranges.keys()):
-        if key in search.ranges:
-            low, high = search.ranges[key]
-            phrases.append(f"{key} from {low:.3g} to {high:.3g}")
-        else:
-            phrases.append(f"{key} in {', '.join(setting(key, value) for value in search.tried[key])}")
-    return "; ".join(phrases)
+    keys = sorted(search.tried.keys() | search.ranges.keys())
+    return "; ".join(f"{key} {'from' if key in search.ranges else 'in'} {searched_values(search, key)}" for key in keys)
 
 
 def _assignments(settings: dict[str, Any]) -> str:
@@ -134,10 +136,10 @@ def _is_chosen(row: Row, trial: Trial) -> bool:
 
 
 def _notes(board: Board, searches: Searches) -> Iterator[str]:
-    by_scoring = grouped(searches, lambda row: _scoring(searches[row]))
-    for scoring, rows in sorted(by_scoring.items()):
+    by_scoring = grouped(searches, lambda row: scoring(searches[row]))
+    for how, rows in sorted(by_scoring.items()):
         whose = f"For {listing([row.name for row in rows], 4)}, a score" if len(by_scoring) > 1 else "A score"
-        yield f"{whose} is {scoring}. No trial saw the test set."
+        yield f"{whose} is {how}. No trial saw the test set."
     if any(search.headroom is not None for search in searches.values()):
         yield "Headroom is the points that more tuning might still give. The intervals of differences allow for it."
         yield "A contest may add trials after it has seen test figures. Only the trials' scores choose a setting."
@@ -150,7 +152,7 @@ def _notes(board: Board, searches: Searches) -> Iterator[str]:
         yield f"Not tuned: {listing(untuned)}."
 
 
-def _scoring(search: SearchInfo) -> str:
+def scoring(search: SearchInfo) -> str:
     """Say how a search scored its trials."""
     if search.attack == BEST_KNOWN:
         attack = "the evaluation's attacks"

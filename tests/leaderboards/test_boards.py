@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from bench.leaderboards.boards import FastAudit, make_boards
-from bench.leaderboards.render.ranking import board_tables
-from bench.leaderboards.render.verdicts import answer
+from bench.leaderboards.render.answer import answer
+from bench.leaderboards.render.contents import board_tables
 from bench.records.identity import defining
 from bench.records.result import Flag
 from bench.records.store import read_result
@@ -231,7 +231,7 @@ def test_overfit_gets_an_interval_and_a_verdict():
     assert pair.overfit.low < pair.overfit.mean == pytest.approx(-9)
     assert (pair.verdict, pair.overfit_verdict) == ("equivalent", "better")
     (table,) = (table for table in board_tables(found) if table.title == "Robust overfitting")
-    assert [field.text for field in table.rows[0]] == ["AT: ENGM − MSGD", "3.1", "12.1", "−9.00", "less"]
+    assert [field.text for field in table.lines[0]] == ["AT: ENGM − MSGD", "3.1", "12.1", "−9.00", "less"]
     assert "overfits less" in answer(make_boards([*side("msgd", 120), *side("engm", 30)], "msgd")[0]).findings[-1]
 
 

@@ -1,7 +1,9 @@
-"""Made-up results of a contest whose sides were tuned."""
+"""Made-up results of contests."""
 
+from bench.leaderboards.planning import adopt_plan, record_attempts
+from bench.leaderboards.study import Study
 from bench.records.tuning import SearchInfo, Trial
-from tests.leaderboards.synthetic import ones, result, training
+from tests.leaderboards.synthetic import ones, result, save, training
 
 
 def tuned_sides(**given):
@@ -27,3 +29,34 @@ def tuned_sides(**given):
                 result(f"{method}-{seed}", run, clean=ones(150 - seed), fast=ones(90 + 20 * lead + seed), **given)
             )
     return results
+
+
+def asked_on_each(folder, counts, ablation=None):
+    """Fill a folder as `versus` does, given each side's robust examples by data set and network. Return the plan.
+
+    The first side is the baseline. A side is a method, which "without NAME" or "with msgd" may follow.
+    """
+    runs, asked, conditions, planned, results = {}, {}, {}, [], []
+    for (data, arch), sides in counts.items():
+        keys = {side: f"{side} data={data} arch={arch}" if len(counts) > 1 else side for side in sides}
+        baseline, *others = keys.values()
+        planned += [(other, baseline) for other in others]
+        for side, count in sides.items():
+            method, *change = side.split()
+            settings = {"method": method, "arch": arch, "outer": "msgd" if "msgd" in change else "engm"}
+            settings |= {"kl_weight": 0.0 if "kl-weight" in change else 6.0} if method == "trades" else {}
+            made = [
+                result(f"{keys[side]} {seed}", training(seed=seed, **settings), data=data, sample=data,
+                       clean=ones(1800, 2000), fast=ones(count + seed, 2000))
+                for seed in range(3 if count else 0)
+            ]  # fmt: skip
+            runs[keys[side]], results = [seed.name for seed in made] or ["to come"], results + made
+            if len(counts) > 1:
+                asked[keys[side]], conditions[keys[side]] = side, f"{data} with {arch}"
+    names = {key: asked.get(key, key) for key in runs}
+    plan = Study(next(iter(sides)), names, planned, runs, ablation=ablation or {}, asked=asked, conditions=conditions)
+    adopt_plan(folder, plan)
+    for made in results:
+        save(folder / made.name, made)
+    record_attempts(folder)
+    return plan
