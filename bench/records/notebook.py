@@ -6,6 +6,7 @@ from html import escape
 from io import BytesIO
 
 from bench.figures import CLEAN, OTHER, ROBUST, panels
+from bench.records.balance import balanced_score
 from bench.records.intervals import Score, score
 from bench.records.result import Result
 from bench.suites import attack_of
@@ -48,7 +49,10 @@ def _scores(result: Result) -> dict[str, Score]:
     }
     if result.proved:
         outcomes[_PROVED] = result.proved.outcomes
-    return {title: score([kept]) for title, kept in outcomes.items()}
+    scores = {title: score([kept]) for title, kept in outcomes.items()}
+    if result.labels and result.mean_over_classes:
+        scores["Mean over classes"] = balanced_score([result.outcomes["best_known"]], result.labels)
+    return scores
 
 
 def _plot(result: Result, scores: dict[str, Score]) -> str:
