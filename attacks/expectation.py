@@ -9,7 +9,9 @@ from torch import Tensor
 
 from bench.attacks import output_gradients
 from bench.attacks.attack_model import AttackModel, Tensors
+from bench.attacks.hunt import averaged, hunted_on_average
 from bench.attacks.output_gradients import toward_success
+from bench.attacks.pgd import last_iterate
 from bench.threats import Threat
 from bench.threats.tensors import nonzero
 
@@ -25,6 +27,8 @@ def expectation_attack(
     attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor, effort: int = 1
 ) -> tuple[Tensor, int]:
     """The point for each example that fooled the most draws, and the passes spent. `effort` multiplies the draws."""
+    if threat.has_search:
+        return hunted_on_average(attack_model, threat, x, y)
     passes = 0
 
     def counted(x: Tensor) -> Tensor:
@@ -38,6 +42,9 @@ def expectation_attack(
 
 def averaged_pgd(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
     """PGD's last iterate, since the worst would only be the unluckiest draw."""
+    if threat.has_search:
+        start = threat.start(x, generator)
+        return last_iterate(averaged(attack_model), threat, x, start, output_gradients.cross_entropy, y)
 
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point, output_gradient = threat.project(x + start, x), partial(output_gradients.cross_entropy, y=y)
@@ -52,6 +59,9 @@ def averaged_pgd(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor
 
 
 def targeted_expectation_attack(attack_model: AttackModel, threat: Threat, x: Tensor, goals: Tensor) -> Tensor:
+    if threat.has_search:
+        return hunted_on_average(attack_model, threat, x, goals)[0]
+
     def search(x: Tensor, goals: Tensor) -> Tensors:
         rivals = ~output_gradients.is_class(attack_model.logits(x), goals)
         return (_ascend(attack_model, threat, x, goals, rivals, x, 2 * threat.radius, 40, _PGD_DRAWS),)

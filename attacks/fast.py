@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bench.attacks.attack_model import AttackModel
+from bench.attacks.hunt import hunted
 from bench.attacks.rounds import BudgetedRounds, Found, Round, Rounds
 from bench.attacks.verifier import Verifier
 from bench.threats import Threat
@@ -87,6 +88,7 @@ _MOST_WAVES_WITHOUT_A_BREAK = 2
 _DEEP_DISTANCE = 0.025
 _MOST_GENERATIONS = 32
 _DEEP_RANDOM_SEARCH = Round("random", steps=5000, start="corner")
+_SECOND_OPINION_PASSES = 500  # A threat's own hunt gets this many for an example in the short search.
 
 
 def fast_attack(
@@ -103,9 +105,9 @@ def fast_attack(
 
     `coarse` is a quicker copy of the model for the first rounds, which may be in bf16.
     """
-    rounds = Rounds(attack_model, verifier, threat, x, y, generator, coarse)
     if threat.has_search:
-        return rounds.search_by_the_threat()
+        return hunted(attack_model, verifier, threat, x, y, generator)
+    rounds = Rounds(attack_model, verifier, threat, x, y, generator, coarse)
     probed = min(_MOST_PROBED, max(_FEWEST_PROBED, len(x) // 16))
     roughness = 0.0
     if threat.pgd_is_weak:
@@ -186,9 +188,9 @@ def targeted_attack(
     attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, goals: Tensor, generator: torch.Generator
 ) -> Found:
     """Attack examples that are not yet in their goal class, under a targeted threat."""
-    rounds = Rounds(attack_model, verifier, threat, x, goals, generator)
     if threat.has_search:
-        return rounds.search_by_the_threat()
+        return hunted(attack_model, verifier, threat, x, goals, generator)
+    rounds = Rounds(attack_model, verifier, threat, x, goals, generator)
     rounds.play(*_TARGETED_ROUNDS)
     _search_without_gradients(rounds)
     return rounds.found()
@@ -198,9 +200,9 @@ def short_search(
     attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
 ) -> Tensor:
     """Give a second opinion on PGD: say which examples fall to a few steps toward each rival and a random search."""
-    rounds = Rounds(attack_model, verifier, threat, x, y, generator)
     if threat.has_search:
-        return rounds.search_by_the_threat().broken
+        return hunted(attack_model, verifier, threat, x, y, generator, _SECOND_OPINION_PASSES).broken
+    rounds = Rounds(attack_model, verifier, threat, x, y, generator)
     rounds.screen()
     rounds.play(*_GENEROUS_FIRST_ROUNDS)
     rounds.run(_PROBE, rounds.pairs.nearest(math.inf, min(_MOST_PROBED, len(x) // 4)))
@@ -217,9 +219,9 @@ def deep_attack(
     budget: int,
 ) -> Found:
     """Attack examples that the model classifies correctly, with at most `budget` passes on each."""
-    rounds = BudgetedRounds(attack_model, verifier, threat, x, y, generator)
     if threat.has_search:
-        return rounds.search_by_the_threat()
+        return hunted(attack_model, verifier, threat, x, y, generator, budget)
+    rounds = BudgetedRounds(attack_model, verifier, threat, x, y, generator)
     rounds.set_budget(budget)
     rounds.screen()
     rounds.play(*_DEEP_ROUNDS)

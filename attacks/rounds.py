@@ -139,24 +139,6 @@ class Rounds:
         self._attack(chosen.repeat(round_.restarts), passes, search, partial(self._start, round_))
         return ((self.pairs.best[chosen] - best) / gains).nan_to_num(nan=0.0, posinf=1.0).clamp_min(0)
 
-    def search_by_the_threat(self) -> Found:
-        """Give each example to the threat's own search, against all wrong classes at once."""
-
-        def counted(x: Tensor) -> Tensor:
-            self.passes += len(x) * (2 if x.requires_grad else 1)
-            return self.attack_model.network(x)
-
-        model = self.attack_model.on(counted)
-
-        def search(x: Tensor, y: Tensor, rivals: Tensor, start: Tensor) -> Tensors:
-            loss = partial(score, self.threat, y=y, rivals=rivals)
-            point = self.threat.search(model, x, loss, thorough=True)
-            return point, loss(model.logits(point))
-
-        merged = self.pairs.merge_rivals(self.pairs.standing)
-        self.pairs.attack(model, self.pairs.nearest(math.inf, among=merged), search, self.pairs.inputs)
-        return self.found()
-
     def _first_step(self, x: Tensor, y: Tensor) -> Tensors:
         """Return the clean logits, a step toward the likeliest rival, and what a linear model would gain by it."""
 
