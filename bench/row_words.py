@@ -20,7 +20,7 @@ from bench.settings import field_name, parse_settings, spelled
 from bench.training.settings import TrainSettings
 from bench.wording import listing
 
-PARTS = ("method", "outer", "inner", "optimizer")  # The values of these may stand as bare names.
+PARTS = ("method", "outer", "inner", "optimizer", "trainer")  # The values of these may stand as bare names.
 _SETTINGS = {field.name for field in fields(TrainSettings)} | {"preset", "config"}
 _QUOTED = r""""[^"]*"|'[^']*'"""
 # A plus sign joins two words, as in AT+ENGM, unless it belongs to a number such as 1e+3.

@@ -1,6 +1,6 @@
 """Settling planned pairs: tune the sides, then add seeds or trials in rounds until each pair has a verdict."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from bench.leaderboards.planning import adopt_plan, record_attempts
 from bench.leaderboards.study import Study, looks_up_to, study_in
 from bench.records.divergence import read_divergence
 from bench.records.paths import without_folders
+from bench.settings import flag
 from bench.sweep.cells import withdraw
 from bench.sweep.estimate import SECONDS_TO_START, examples_of
 from bench.sweep.forecast import Forecast
@@ -22,8 +23,9 @@ from bench.sweep.runner import Runner, SweepReport
 from bench.sweep.search import Search
 from bench.sweep.sides import Side
 from bench.sweep.spec import Spec
+from bench.training.settings import unread_settings
 from bench.tuner.tuning import Pair
-from bench.wording import counted, duration
+from bench.wording import counted, duration, listing
 
 
 @dataclass
@@ -207,7 +209,9 @@ class Contest:
         for side in self._one_side_of_each_data_set():
             shared = side.attacked_as
             assert shared
-            seeds = f"{_between(self.looks[0], self.looks[-1])} seeds of {counted(shared.epochs, 'epoch')}"
+            seeds = f"{_between(self.looks[0], self.looks[-1])} seeds"
+            if not any(other.settings.trainer for other in self.sides.values()):
+                seeds += f" of {counted(shared.epochs, 'epoch')}"
             threat = shared.threats()[0]
             note(f"{Path(shared.data).name}, {threat.label}, {seeds}, in {self.runner.out}.")
         lines = []
@@ -215,8 +219,15 @@ class Contest:
             tuned = ", ".join(setting.replace("_", "-") for setting in self.sides[name].tuned)
             side = without_folders(self.spec.asked[name]) if name in self.spec.asked else self._shown(name)
             lines.append(f"{side} tunes {tuned} in {budget} trials.")
-        for line in dict.fromkeys(lines):
+        for line in dict.fromkeys([*lines, *self._remarks_on_own_loops()]):
             note(line)
+
+    def _remarks_on_own_loops(self) -> Iterator[str]:
+        for side in self.sides.values():
+            for loop in side.settings.plugins("trainer"):
+                if unread := unread_settings(self.spec.train | side.words):
+                    yield f"{loop.short_target} has no keyword for {listing(list(map(flag, unread)))}."
+                yield f"What {loop.short_target} costs is not known yet: bench status will say how long is left."
 
     def _least_seconds(self) -> float:
         left = [job for job in self._jobs_up_to(self.looks[0]) if not job.is_done()]

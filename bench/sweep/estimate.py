@@ -66,8 +66,10 @@ class Estimator:
         self._paces: dict[tuple[Any, ...], float] = {}
 
     def cost(self, job: Job) -> Cost:
-        """Return the cost of what is left of the job. It is unknown where the data is missing."""
+        """Return the cost of what is left of the job. It is unknown without the data, and for a user's own loop."""
         cell, training = job.cell, job.cell.training
+        if training.trainer:
+            return Cost(None, None)
         data = tuple(getattr(training, name) for name in DATA_SETTINGS)
         if data not in self._examples:
             self._examples[data] = self._examples_if_there(cell)
@@ -107,6 +109,8 @@ def epoch_passes(settings: TrainSettings, examples: int) -> float:
 def relative_cost(settings: TrainSettings) -> tuple[str, float]:
     """Return a name for the cells whose passes take equally long, and an epoch's passes if the data were CIFAR."""
     names = spelling(settings)
+    if settings.trainer:
+        return f"{names['data']} {names['trainer']}", 1
     return f"{names['data']} {names['arch'] or names['init']}", round(epoch_passes(settings, 50_000))
 
 

@@ -74,7 +74,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
     import torch
 
     from bench.evaluation.flow import evaluate_and_store, evaluate_held_out
-    from bench.training.loop import train
+    from bench.training.flow import train_run
 
     # Drop whatever the cell before this one compiled or held on the GPU.
     torch.compiler.reset()
@@ -92,7 +92,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
 
     if state in ("new", "started"):
         try:
-            trained = train(cell.folder, progress=progress, **asdict(cell.training))
+            trained = train_run(cell.folder, asdict(cell.training), progress, draws_charts=not cell.trial)
         except Diverged as error:
             if not cell.trial:
                 raise
@@ -134,7 +134,7 @@ def _state_without_lost_work(job: Job) -> str:
             "Its result is for other data or another evaluation, and its weights are gone. "
             f"Bring them back, or remove {cell.folder} to train it again."
         )
-    if not job.evaluates and len(run.history()) == cell.training.epochs:
+    if not job.evaluates and len(run.history()) == cell.training.history_length:
         return "started"
     run.history_path.unlink(missing_ok=True)
     return "new"
@@ -160,7 +160,8 @@ def preflight(cells: list[Cell], progress: Progress) -> None:
         ):
             feed = open_feed(fed_alike[0])
             for cell, *_ in alike(fed_alike, ["arch", "normalize"]):
-                initial_model(cell.training, feed, SILENT)
+                if not cell.training.trainer:  # A user's own loop builds its network itself.
+                    initial_model(cell.training, feed, SILENT)
             open_test_data(fed_alike[0], feed)
 
 

@@ -25,7 +25,8 @@ def asked_of(spec: Spec, side: Side) -> Asked:
     for words, ranges in spec.search.rows.items():
         if row_words(words).matches(side.words | defining(side.settings)):
             asked |= ranges
-    return {name: values for name, values in asked.items() if not (spec.versus and name in side.words)}
+    free = {name: values for name, values in asked.items() if not (spec.versus and name in side.words)}
+    return {side.settings.own_name_for(name): values for name, values in free.items()}
 
 
 def plan_tuning(spec: Spec, sides: Sequence[Side], trials: int | None, *, download: bool) -> None:
@@ -70,7 +71,7 @@ def having(runs: Sequence[TrainSettings], name: str, values: list[Any]) -> list[
         train_settings({name: value})  # This names a typing mistake.
         found = [row_words(f'{name}="{value}"').matches(defining(run)) for run in runs]
         if not any(found):
-            present = ", ".join(dict.fromkeys(spelling(run)[name] for run in runs))
+            present = ", ".join(dict.fromkeys(spelling(run)[name] or spelling(run)["trainer"] for run in runs))
             raise UsageError(f"{flag(name)} picks among the sweep's cells, which have {present}: no {value}.")
         kept = [old or new for old, new in zip(kept, found, strict=True)]
     return kept

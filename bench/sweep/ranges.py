@@ -89,8 +89,9 @@ def usual_search(settings_at: SettingsAt, asked: Asked, given: Point, examples: 
     """Plan to tune what is `asked`, and the rate, the decay and the side's own parameters unless they are `given`."""
     settings = settings_at({})
     stored, parameters = spelling(settings), tunable(settings)
-    usual = _rate_and_decay(settings, examples)
-    usual |= {name: Range(known.low, known.high, known.log, known.whole) for name, known in parameters.items()}
+    usual = {} if settings.trainer else _rate_and_decay(settings, examples)
+    for name, known in parameters.items():
+        usual[name] = Range(known.low, known.high, known.log, known.whole, known.grows)
     # A plug-in's keyword is among the stored settings only if the user set it.
     fixed = {name: stored[name] for name in usual if name in stored and (name in given or "." in name)}
     fixed = {name: value for name, value in fixed.items() if name not in asked}

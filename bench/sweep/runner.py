@@ -189,7 +189,7 @@ class Runner:
         cells = []
         for job in jobs:
             report, (kind, cost) = self.report(job.cell), relative_cost(job.cell.training)
-            entry = {"name": report.name, "epochs": job.cell.training.epochs, "evaluates": job.evaluates}
+            entry = {"name": report.name, "epochs": job.cell.training.history_length, "evaluates": job.evaluates}
             if job.is_done() or report.error:
                 entry |= {name: getattr(report, name) for name in ("state", "validation", "accuracy", "error")}
             cells.append(entry | {"kind": kind, "cost": cost})

@@ -134,9 +134,10 @@ class Side:
         examples, full, cheaper = self._held_out.examples, self._maker.settings(reported), self._maker.settings(trial)
         decay = self.plan.space.values.get(DECAY)
         # A shorter trial needs a stronger decay to shrink the weights as much as the reported runs will.
-        factor = updates(full, examples) / updates(cheaper, examples)
-        if isinstance(decay, Range) and decay.times_rate and factor != 1:
-            trial[DECAY] = float(f"{full.weight_decay * factor:.3g}")
+        if isinstance(decay, Range) and decay.times_rate:
+            factor = updates(full, examples) / updates(cheaper, examples)
+            if factor != 1:
+                trial[DECAY] = float(f"{full.weight_decay * factor:.3g}")
         return trial | {"train_size": min(cheaper.train_size or examples, examples - self._held_out.images)}
 
     def _as_trial(self, cell: Cell) -> Job:

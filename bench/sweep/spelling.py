@@ -13,7 +13,7 @@ from bench.records.paths import file_name, portable, with_paths
 from bench.settings import spelled
 from bench.training.settings import PLUGINS, TrainSettings
 
-_IN_EVERY_NAME = ("data", "method", "inner", "outer", "norm", "seed")
+_IN_EVERY_NAME = ("data", "trainer", "method", "inner", "outer", "norm", "seed")
 _LONGEST_WORD, _LONGEST_RECIPE = 40, 120
 
 

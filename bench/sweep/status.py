@@ -133,7 +133,7 @@ def status(folder: Path | str) -> Status:
 
 
 def _entry(folder: Path, name: str) -> Entry:
-    epochs = Run(folder).config().settings["epochs"]
+    epochs = Run(folder).config().history_length
     return {"name": name, "epochs": epochs, "evaluates": False, "kind": name, "cost": 1}
 
 

@@ -7,7 +7,8 @@ from typing import Any, Unpack
 
 from bench.keywords import SweepKeywords
 from bench.leaderboards.planning import adopt_plan
-from bench.progress import SILENT, Progress
+from bench.progress import Progress
+from bench.progress_display import as_progress
 from bench.settings import by_field_name
 from bench.sweep.cells import Cell
 from bench.sweep.grid import Grid, expand
@@ -25,7 +26,7 @@ def run_sweep(
     dry_run: bool = False,
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
-    progress: Progress = SILENT,
+    progress: Progress | bool = False,
     **overrides: Unpack[SweepKeywords],
 ) -> SweepReport:
     """Train, evaluate and rank the cells of a preset or a TOML file. The keywords are the flags of `bench sweep`.
@@ -36,6 +37,7 @@ def run_sweep(
     given = {name: value for name, value in by_field_name(overrides).items() if value is not None}
     only = {name: listed(name, given.pop(name)) for name in FILTERS if name in given}
     spec = overridden(read_spec(source), given)
+    progress = as_progress(progress)
     runner = Runner(spec, out, workers, slurm, progress)
     for warning in spec.warnings:
         progress.note(warning)

@@ -1,5 +1,6 @@
 """`bench versus`: reading the question, and refusing one that cannot be answered. `contest.py` then answers it."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any, Unpack
 from bench.errors import RunError, UsageError
 from bench.keywords import VersusKeywords
 from bench.leaderboards.comparing import ComparisonReport
+from bench.plugins.calling import TRAINER
 from bench.plugins.naming import plugin_from
-from bench.progress import SILENT, Progress
+from bench.progress import Progress
+from bench.progress_display import as_progress
 from bench.records.identity import incidental
 from bench.row_words import row_words
 from bench.settings import by_field_name, flag, parse_settings
@@ -51,17 +54,18 @@ def versus(
     ablate: Sequence[str] | str = (),
     workers: int | None = None,
     slurm: Mapping[str, Any] | None = None,
-    progress: Progress = SILENT,
+    progress: Progress | bool = False,
     **given: Unpack[VersusKeywords],
 ) -> ComparisonReport:
-    """Hold each of `others` against `baseline`. A side is words, or your loss. The keywords are `bench versus`'s flags.
+    """Hold each of `others` against `baseline`. The keywords are `bench versus`'s flags.
 
+    A side is words, or a function: your loss, or your whole training loop if it begins with `(x, y, threat)`.
     `tune` gives a setting a list of values, or a range such as "0.1:10". `ablate` holds the one side against itself
     with each of these parts switched off. If a run fails, the other sides are settled first, and then this raises
     `RunError`.
     """
     spec = versus_spec([baseline, *others], tune or {}, given, [ablate] if isinstance(ablate, str) else ablate)
-    report = settle(spec, Runner(spec, out, workers, slurm, progress))
+    report = settle(spec, Runner(spec, out, workers, slurm, as_progress(progress)))
     if report.failed or not report.versus:
         raise RunError(listing([f"{cell.name} failed: {cell.error}" for cell in report.failed], 3))
     return report.versus
@@ -104,7 +108,8 @@ def versus_spec(
 def _name_and_settings(side: Words) -> tuple[str, Point]:
     if isinstance(side, str):
         return " ".join(side.split()), row_words(side).settings()
-    return plugin_from(side).label, {"method": plugin_from(side)}
+    is_a_loop = tuple(inspect.signature(side).parameters)[: len(TRAINER)] == TRAINER
+    return plugin_from(side).label, {"trainer" if is_a_loop else "method": plugin_from(side)}
 
 
 def settle(
@@ -124,7 +129,11 @@ def settle(
     _refuse_unread_settings(spec, maker, sides)
 
     plan_tuning(spec, list(sides.values()), spec.versus.trials, download=not dry_run)
-    untuned = [name for name in spec.search.axes if not any(name in side.tuned for side in sides.values())]
+    untuned = [
+        name
+        for name in spec.search.axes
+        if not any(side.settings.own_name_for(name) in side.tuned for side in sides.values())
+    ]
     if untuned and spec.versus.trials != 1:
         raise UsageError(
             f"No side leaves {untuned[0].replace('_', '-')} to be tuned: each fixes it, or has no use for it."
