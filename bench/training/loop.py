@@ -84,6 +84,7 @@ class Loop:
             cluster,
             progress,
             self.feed.examples,
+            threats=self.feed.threats,
             muon_takes_embeddings=former.muon_takes_embeddings,
         )
         self.average = Average(self.model.network, settings.ema) if settings.ema else None
