@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from bench.attacks import output_gradients
 from bench.attacks.attack_model import AttackModel, Network, are_probabilities, on_logits
+from bench.attacks.culprits import with_steps_named
 from bench.attacks.modes import seeded
 from bench.attacks.searches import gradient_search
 from bench.attacks.surrogates import InnerLogits, Surrogate
@@ -21,21 +22,21 @@ Response = tuple[Tensor, Tensor]
 _COMPARED, _STEPS = 16, 10
 # A surrogate's perturbations are tried at these sizes, as powers of two times the radius.
 _SIZES = [power / 2 for power in range(-6, 11)]
-# In the same powers of two: a surrogate this far ahead is worth a search, and one this far behind is not.
+# In the same powers of two, a surrogate this far ahead is worth a search, and one this far behind is not.
 _AHEAD, _BEHIND = 0.05, 0.1
 _MOST_SURROGATES = 3
-_SHATTERED = 0.8  # the distance between two gradients of length one
-_TINY_LOGITS = 0.1  # their range, below which the cross-entropy no longer tells the likeliest rival
+_SHATTERED = 0.8  # Two gradients of length one that are this far apart are as good as unrelated.
+_TINY_LOGITS = 0.1  # Where the logits span less, the cross-entropy no longer tells the likeliest rival.
 
 
 @dataclass(frozen=True)
 class Adaptation:
-    surrogates: list[Surrogate]  # to search in turn, the best first
-    advantage: float = 1.0  # the model's own gradients need this many times the best surrogate's perturbation
+    surrogates: list[Surrogate]  # They are searched in turn, the best first.
+    advantage: float = 1.0  # The model's own gradients need this many times the best surrogate's perturbation.
 
 
 def looks_ordinary(model: Network, plain: AttackModel, threat: Threat, x: Tensor) -> bool:
-    """In about nine passes an example: whether there is no sign that calls for `adapt` and the other checks.
+    """Say, in about nine passes an example, whether nothing calls for `adapt` and the other checks.
 
     The outputs are the last layer's logits, neither saturated nor tiny. The gradient is not zero, survives a small
     move, and leads uphill, about as far as one that goes around everything between the layers.
@@ -54,7 +55,7 @@ def looks_ordinary(model: Network, plain: AttackModel, threat: Threat, x: Tensor
     try:
         bypassing = AttackModel(lambda x: Surrogate("everywhere", forced=True).run(model, x, watcher), len(x))
         other = _response(bypassing, point, y)
-    except Exception as error:  # a model may object to a surrogate in any way
+    except Exception as error:  # A model may object to a surrogate in any way.
         if out_of_memory(error):
             raise
         return False
@@ -65,12 +66,12 @@ def looks_ordinary(model: Network, plain: AttackModel, threat: Threat, x: Tensor
         moved = threat.project(point + 0.5 * threat.radius * threat.stride(gradient, x), x)
         return ((plain.logits(moved) - logits) * _toward_the_next(logits, y)).sum(1)
 
-    own = rise(gradient)
-    return bool(own.amin() > 0 and (_alike((logits, gradient), other) or rise(other[1]).sum() < 1.1 * own.sum()))
+    rises = rise(gradient)
+    return bool(rises.amin() > 0 and (_alike((logits, gradient), other) or rise(other[1]).sum() < 1.1 * rises.sum()))
 
 
 def adapt(model: Network, plain: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, y: Tensor) -> Adaptation:
-    """On a few examples that the model classifies correctly. `plain` searches the model as it is.
+    """Choose surrogates on a few examples that the model classifies correctly. `plain` searches the model as it is.
 
     An ordinary model's surrogates all have its own gradient, so none is tried.
     """
@@ -99,16 +100,14 @@ def adapt(model: Network, plain: AttackModel, verifier: Verifier, threat: Threat
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     if (lead := scores[ranked[0]] - scores[Surrogate()]) < _AHEAD:
         return Adaptation([Surrogate()])
-    return Adaptation(
-        [surrogate for surrogate in ranked[:_MOST_SURROGATES] if scores[ranked[0]] - scores[surrogate] <= _BEHIND],
-        2**lead,
-    )
+    chosen = [surrogate for surrogate in ranked[:_MOST_SURROGATES] if scores[ranked[0]] - scores[surrogate] <= _BEHIND]
+    return Adaptation([with_steps_named(surrogate, model, few) for surrogate in chosen], 2**lead)
 
 
 def _surrogates(
     model: Network, threat: Threat, rows: int, x: Tensor, y: Tensor, classes: int
 ) -> Iterator[tuple[Surrogate, AttackModel, Response]]:
-    """Those that run on this model, the least intrusive first."""
+    """Yield the surrogates that run on this model, the least intrusive first."""
     watcher = InnerLogits(len(x), None, classes)
     with torch.no_grad(), seeded(0):
         exits = watcher.candidates(Surrogate().run(model, x, watcher))
@@ -119,7 +118,7 @@ def _surrogates(
                 try:
                     attack_model = on_logits(surrogate.attack_model(model, threat, rows), x[:2])
                     response = _response(attack_model, x, y)
-                except Exception as error:  # a model may object to a surrogate in any way
+                except Exception as error:  # A model may object to a surrogate in any way.
                     if out_of_memory(error):
                         raise
                     continue
@@ -128,7 +127,7 @@ def _surrogates(
 
 
 def _response(attack_model: AttackModel, x: Tensor, y: Tensor) -> Response:
-    """The logits, and the gradient toward the next class. A random model draws the same numbers each time."""
+    """Return the logits, and the gradient toward the next class. A random model draws the same numbers each time."""
     with seeded(0):
         logits, gradient = attack_model.gradient(x, lambda logits: _toward_the_next(logits, y))
     return logits, unit(gradient.nan_to_num(0.0, 0.0, 0.0))
@@ -143,20 +142,20 @@ def _alike(first: Response, second: Response) -> bool:
 
 
 def _same_logits(first: Tensor, second: Tensor) -> bool:
-    """Up to a scale and a shift, which change nothing for the fast attack."""
+    """Compare logits up to a scale and a shift, which change nothing for the fast attack."""
     one, other = (unit((logits - logits.mean(1, keepdim=True))[None]) for logits in (first, second))
     return bool(length(one - other) < 0.01)
 
 
 def _is_shattered(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor) -> bool:
-    """Whether a move of a twentieth of the radius leaves an unrelated gradient."""
+    """Say whether a move of a twentieth of the radius leaves an unrelated gradient."""
     with seeded(1):
         near = threat.project(x + 0.05 * threat.start(x), x)
     return bool(length(_response(attack_model, x, y)[1] - _response(attack_model, near, y)[1]).median() > _SHATTERED)
 
 
 def _progress(attack_model: AttackModel, verifier: Verifier, threat: Threat, x: Tensor, y: Tensor) -> float:
-    """How small a multiple of a short search's perturbation fools the unmodified model: higher is smaller.
+    """Score how small a multiple of a short search's perturbation fools the unmodified model. Higher is smaller.
 
     It reads only the predicted classes, which a distorted output cannot fake.
     """

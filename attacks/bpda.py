@@ -38,12 +38,12 @@ def kind_of(name: str) -> str | None:
 
 
 def recording(name: str, args: Any) -> AbstractContextManager[Any]:
-    """For one call of torch's function `name`: records its gradient even under `no_grad` or `inference_mode`."""
+    """Record the gradient of one call of torch's function `name`, even under `no_grad` or `inference_mode`."""
     if args and isinstance(first := args[0], Tensor):
         wanted = not (first.is_leaf and first.requires_grad and re.fullmatch(r".*[^_]_|__(set|i).*", name))
     else:
         wanted = name in ("cat", "stack", "einsum")
-    return torch.inference_mode(False) if wanted else nullcontext()  # leaving it also turns gradients on
+    return torch.inference_mode(False) if wanted else nullcontext()  # Leaving it also turns gradients on.
 
 
 class Bpda(TorchFunctionMode):
@@ -97,7 +97,7 @@ class Bpda(TorchFunctionMode):
         return value
 
     def _is_trusted(self, value: Tensor) -> bool:
-        """No longer once it has been edited in place, or given a backward pass of the model's own."""
+        """A tensor loses its trust once it is edited in place, or given a backward pass of the model's own."""
         return value.requires_grad and bool(self._trusted.get(value) == (value._version, value.grad_fn))
 
     def _bridged(self, value: Tensor, weighted: bool = False) -> Tensor:
@@ -105,7 +105,7 @@ class Bpda(TorchFunctionMode):
             return value
         if not self._is_trusted(value):
             sources = [*filter(self._is_trusted, self._recent), self._x_like(value)]
-        elif weighted and self._past_a_weighted_layer:  # a network that cleans the input ends here
+        elif weighted and self._past_a_weighted_layer:  # A network that cleans the input ends here.
             sources = [self._x]
         else:
             return value
@@ -113,10 +113,14 @@ class Bpda(TorchFunctionMode):
         correlation, slope, source = max(fits, key=lambda fit: fit[0], default=(0.0, value, value))
         if correlation < (_CORRELATION if value.requires_grad else _CORRELATION_IF_CUT):
             return value
+        return self.bridge(value, source, slope)
+
+    def bridge(self, value: Tensor, source: Tensor, slope: Tensor) -> Tensor:
+        """Return `value`, with the gradient of a straight line from `source`."""
         return self.trust(_Bridge.apply(value, source, slope, self))
 
     def _x_like(self, value: Tensor) -> Tensor:
-        """The input as a preprocessing step may have reshaped or resized it."""
+        """Return the input as a preprocessing step may have reshaped or resized it."""
         x = self._x
         if value.numel() == x.numel():
             return x.reshape(value.shape)
@@ -127,7 +131,7 @@ class Bpda(TorchFunctionMode):
 
 @torch.no_grad()
 def _fit(value: Tensor, source: Tensor) -> tuple[float, Tensor]:
-    """The correlation, and the least-squares slope for each channel, drawn a little toward the common one."""
+    """Return the correlation, and the least-squares slope for each channel, drawn a little toward the common one."""
     within = tuple(range(2, value.ndim)) if value[0, 0].numel() > 1 else tuple(range(1, value.ndim))
     value, source = (part - part.mean(within, keepdim=True) for part in (value.float(), source.float()))
     both, of_source = ((part * source).mean((0, *within), keepdim=True) for part in (value, source))
@@ -144,6 +148,6 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.bpda.in_forward:  # the model takes a gradient of its own, which must stay what it was
+        if ctx.bpda.in_forward:  # The model takes a gradient of its own, which must stay what it was.
             return gradients[0], None, None, None
         return None, gradients[0] * ctx.slope, None, None

@@ -20,14 +20,14 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(layer, layer.training) for _, layer in model.named_modules(remove_duplicate=False)]
     model.eval()
     cudnn = torch._C._get_cudnn_enabled()
-    # By a weight's name, which scripted and exported layers keep too.
+    # Such a layer is known by a weight's name, which scripted and exported layers keep too.
     torch._C._set_cudnn_enabled(cudnn and not any("weight_hh_l0" in layer._parameters for layer, _ in modes))
     try:
         with no_reentrant_checkpoints():
             yield
     finally:
         torch._C._set_cudnn_enabled(cudnn)
-        for layer, training in modes:  # parents first
+        for layer, training in modes:  # Parents come first.
             if layer.training != training:
                 layer.train(training)
 
@@ -45,7 +45,7 @@ def no_reentrant_checkpoints() -> Iterator[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """True fp32: by default a recent NVIDIA GPU convolves with ten bits of mantissa, and a CPU may be set to use bf16.
+    """Compute in true fp32. By default a recent NVIDIA GPU convolves in TF32, and a CPU may be set to use bf16.
 
     torch has older switches and newer ones, and raises on reading an older one while the two disagree. A user's model
     may read them, so both are set.
@@ -56,7 +56,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
         newer = [cudnn.conv, cudnn.rnn, backends.cuda.matmul, onednn.conv, onednn.rnn, onednn.matmul]
         for backend in newer:
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        with suppress(RuntimeError):  # they disagreed already
+        with suppress(RuntimeError):  # They disagreed already.
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             cudnn.allow_tf32 = False
         with suppress(RuntimeError):
@@ -79,7 +79,7 @@ def autotuned_convolutions(wanted: bool) -> Iterator[None]:
 
 
 def allows_tf32(device: torch.device) -> bool:
-    """Whether "fp32" on this device may now mean TF32, which came with bf16 in NVIDIA's Ampere."""
+    """Say whether "fp32" on this device may now mean TF32, which came with bf16 in NVIDIA's Ampere."""
     backends: Any = torch.backends
     allowed = device.type == "cuda" and "tf32" in (
         backends.cudnn.conv.fp32_precision,
@@ -90,9 +90,13 @@ def allows_tf32(device: torch.device) -> bool:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """NumPy's and Python's are put back. Torch's are left to the caller, who knows the devices."""
+    """Seed the global generators, and put NumPy's and Python's back. Torch's are left to the caller."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    torch.manual_seed(seed)
+    # `torch.manual_seed` is slow, and would leave its seed waiting for a GPU that the caller starts later.
+    torch.default_generator.manual_seed(seed)
+    torch.mps.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
     try:

@@ -1,7 +1,7 @@
 """Ways to search a model other than by its own outputs and gradients. Only the verifier says what they achieve."""
 
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,29 +17,33 @@ _NEIGHBOURS = 8
 
 @dataclass(frozen=True)
 class Surrogate:
-    """The default is the model as it is."""
+    """A way to take gradients. The default is the model as it is."""
 
-    bridges: str | None = None  # "cuts" or "everywhere"
-    attached: bool = True  # whether the model may see that its input asks for a gradient
-    forced: bool = False
-    inner_logits: int | None = None  # which of the tensors that have the logits' shape
+    bridges: str | None = None  # BPDA bridges either the "cuts" or "everywhere".
+    attached: bool = True  # The model may see that its input asks for a gradient.
+    forced: bool = False  # Gradients are recorded even where the model turns them off.
+    inner_logits: int | None = None  # Of the tensors that have the logits' shape, this one replaces the outputs.
     classes: int = 0
     smoothed: bool = False
+    # These name the places in the user's code, where they are known. They change only the description.
+    bridged_steps: str = field(default="", compare=False)
+    last_step: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        bridges = {
-            "cuts": "gradients passed straight through the steps that have none",
-            "everywhere": "gradients passed around the steps before and between the layers",
-        }
-        parts = [
-            bridges.get(self.bridges or ""),
-            self.inner_logits is not None and "the logits inside the model, in place of its outputs",
-            self.smoothed and "gradients averaged over nearby points",
-        ]
-        return ", and ".join(part for part in parts if part) or "the model's own gradients"
+        parts = []
+        if self.bridges == "cuts":
+            parts.append(f"BPDA (gradients passed straight through {self.bridged_steps or 'the steps that have none'})")
+        elif self.bridges:
+            parts.append(f"BPDA (gradients passed around {self.bridged_steps or 'the steps between the layers'})")
+        if self.inner_logits is not None:
+            outputs = f"what {self.last_step} makes of them" if self.last_step else "its outputs"
+            parts.append(f"the logits inside the model, in place of {outputs}")
+        if self.smoothed:
+            parts.append("EOT (gradients averaged over nearby points)")
+        return ", and ".join(parts) or "the model's own gradients"
 
     def network(self, model: Network) -> Network:
-        """Before any smoothing."""
+        """Return the network as it is before any smoothing."""
         stops = self.inner_logits is not None
         return lambda x: self.run(model, x, InnerLogits(len(x), self.inner_logits, self.classes) if stops else None)
 
@@ -55,12 +59,13 @@ class Surrogate:
 
         return AttackModel(smoothed, max(1, rows // _NEIGHBOURS)) if self.smoothed else AttackModel(network, rows)
 
-    def run(self, model: Network, x: Tensor, watcher: "InnerLogits | None") -> Tensor:
-        # A clone, since a model may normalise its input in place.
+    def run(self, model: Network, x: Tensor, watcher: "InnerLogits | None", bpda: Bpda | None = None) -> Tensor:
+        """Run the model under `watcher`. A `bpda` that is given takes the place of the usual one."""
+        # The model gets a clone, since it may normalise its input in place.
         given = x.clone() if self.attached else x.detach().clone()
         with ExitStack() as stack:
             if self.bridges and x.requires_grad:
-                bpda = Bpda(x, self.bridges == "everywhere", self.forced)
+                bpda = bpda or Bpda(x, self.bridges == "everywhere", self.forced)
                 bpda.trust(given)
                 stack.enter_context(bpda)
             if watcher:
@@ -72,7 +77,7 @@ class Surrogate:
 
 
 def reattached(model: Network) -> Network:
-    """The model with its own true gradients, where it runs a part under `no_grad` or detaches a tensor."""
+    """Return the model with its own true gradients, where it runs a part under `no_grad` or detaches a tensor."""
 
     def network(x: Tensor) -> Tensor:
         with _Reattached() if x.requires_grad else nullcontext():
@@ -106,8 +111,8 @@ class InnerLogits(TorchFunctionMode):
         self.after_the_last_layer = 0
 
     def candidates(self, outputs: Tensor) -> list[int]:
-        """The last layer's logits, the next (an ensemble's mean, say), and the first of a model's many runs."""
-        agreement = [(own.argmax(1) == outputs.argmax(1)).float().mean() for own in self.seen]
+        """Choose the last layer's logits, the next (an ensemble's mean, say), and the first of a model's many runs."""
+        agreement = [(logits.argmax(1) == outputs.argmax(1)).float().mean() for logits in self.seen]
         agreeing = [which for which, share in enumerate(agreement) if share > 0.7]
         late = [which for which in agreeing if which >= self.after_the_last_layer]
         return list(dict.fromkeys([*late[:3], *agreeing[:1]]))
