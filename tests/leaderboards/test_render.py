@@ -295,7 +295,9 @@ def test_targets_radii_and_claims_are_shown_and_never_rank():
 
 def test_every_norm_has_a_board_and_a_symbol_in_latex():
     files = rendered(*(result("a", norm=norm, eps=12.0, autoattack="1100") for norm in THREATS))
-    assert all(f"{make_threat(norm).symbol}, ε = 12" in files["index.html"] for norm in THREATS)
+    assert all(
+        f"{make_threat(norm).symbol}, {make_threat(norm, 12.0).size_label}" in files["index.html"] for norm in THREATS
+    )
     assert r"$\ell$" not in files["leaderboard.tex"]
 
 
