@@ -65,7 +65,7 @@ def random_step(model: Network, x: Tensor) -> str:
             Surrogate().run(model, x, None)
         return watcher.outputs
 
-    with suppress(Exception), seeded(0):  # A model may object to being watched in any way.
+    with suppress(Exception):  # A model may object to being watched in any way.
         first, earliest = outputs(), []
         for _ in range(_MOST_DRAWS):
             for position, ((call, values), (other_call, others)) in enumerate(zip(first, outputs(), strict=False)):
