@@ -134,9 +134,7 @@ def _tensors(x: Any, y: Any, weight: Tensor | None) -> tuple[Tensor, Tensor]:
 def _check_labels(y: Tensor, classes: int) -> None:
     lowest, highest = map(int, y.aminmax())
     if lowest < 0 or highest >= classes:
-        raise UsageError(
-            f"The labels run from {lowest} to {highest}, but the model has classes 0 to {classes - 1}."
-        )
+        raise UsageError(f"The labels run from {lowest} to {highest}, but the model has classes 0 to {classes - 1}.")
 
 
 def _threat(settings: EvalSettings, x: Tensor, y: Tensor) -> Threat:
