@@ -8,6 +8,7 @@ from bench.errors import RunError, UsageError
 if TYPE_CHECKING:
     from bench.evaluation.flow import evaluate, evaluate_checkpoint
     from bench.evaluation.many import evaluate_all
+    from bench.evaluation.tensors import attack
     from bench.leaderboards.comparing import compare
     from bench.leaderboards.generating import leaderboard
     from bench.opening.model import load
@@ -22,6 +23,7 @@ __all__ = [
     "Result",
     "RunError",
     "UsageError",
+    "attack",
     "compare",
     "evaluate",
     "evaluate_all",
@@ -37,6 +39,7 @@ __all__ = [
 # These are imported on first use, because torch takes seconds to load.
 _HOMES = {
     "Result": "records.result",
+    "attack": "evaluation.tensors",
     "compare": "leaderboards.comparing",
     "evaluate": "evaluation.flow",
     "evaluate_all": "evaluation.many",
