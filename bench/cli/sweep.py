@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from bench.leaderboards.comparisons import Comparison
-    from bench.sweep.runner import SweepReport
+    from bench.sweep.runner import CellReport, SweepReport
+
+_MOST_LINES = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -130,21 +132,41 @@ def _show_cells(report: SweepReport, console: Console) -> None:
     table = Table(
         Column("Cell", overflow="fold"), "State", *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
     )
-    for cell in report.cells:
-        seconds = "?" if cell.estimated_seconds is None else duration(cell.estimated_seconds)
-        costs = (_count(cell.passes), seconds) if cell.passes != 0 else ("", "")
-        table.add_row(cell.name, cell.state, *costs)
+    for name, cells in _lines_of(report.cells).items():
+        table.add_row(name, _states(cells) if len(cells) > 1 else cells[0].state, *_costs(cells))
     console.print()
     console.print(table)
-    states = ", ".join(f"{count:,} {state}" for state, count in Counter(cell.state for cell in report.cells).items())
-    console.print(f"\nCells in {report.out}: {states}.", soft_wrap=True)
+    console.print(f"\nCells in {report.out}: {_states(report.cells)}.", soft_wrap=True)
     if report.passes and report.estimated_seconds:
+        left = "Left to do, if every seed is needed" if report.may_stop_early else "Left to do"
         console.print(
-            f"Left to do: {_count(report.passes)} passes (one example, forward or backward), "
+            f"{left}: {_count(report.passes)} passes (one example, forward or backward), "
             f"in about {duration(report.estimated_seconds)}.\n"
             "This is an estimate, from a few steps timed on this machine.",
             soft_wrap=True,
         )
+
+
+def _lines_of(cells: list[CellReport]) -> dict[str, list[CellReport]]:
+    """Give each cell a line. If they would not fit on a screen, a recipe's trials share one, and so do its runs."""
+    if len(cells) <= _MOST_LINES:
+        return {cell.name: [cell] for cell in cells}
+    lines: dict[str, list[CellReport]] = {}
+    for cell in cells:
+        lines.setdefault(f"{cell.recipe}: {'trials' if cell.trial else 'runs'}", []).append(cell)
+    return lines
+
+
+def _states(cells: list[CellReport]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(cell.state for cell in cells).items())
+
+
+def _costs(cells: list[CellReport]) -> tuple[str, str]:
+    if any(cell.passes is None for cell in cells):
+        return "?", "?"
+    if not (passes := sum(cell.passes or 0 for cell in cells)):
+        return "", ""
+    return _count(passes), duration(sum(cell.estimated_seconds or 0 for cell in cells))
 
 
 def _show_answers(report: SweepReport, console: Console, typed_with: Callable[[int, int | None], str]) -> None:
@@ -182,5 +204,5 @@ def _show_failures(report: SweepReport, console: Console) -> None:
         console.print(f"  {cell.name}: {cell.error}", soft_wrap=True)
 
 
-def _count(passes: int | None) -> str:
-    return "?" if passes is None else f"{passes:.1e}".replace("e+0", "e").replace("e+", "e")
+def _count(passes: int) -> str:
+    return f"{passes:.1e}".replace("e+0", "e").replace("e+", "e")

@@ -53,10 +53,13 @@ class Cell:
         return f"{TRIALS}/{self.folder.name}" if self.trial else self.folder.name
 
     @property
+    def recipe(self) -> str:
+        return " ".join(self.training.words())
+
+    @property
     def short_name(self) -> str:
         """A name that leaves room for a progress bar. It does not tell all trials apart."""
-        recipe = " ".join(self.training.words())
-        return f"{recipe}, a trial" if self.trial else f"{recipe}, seed {self.training.seed}"
+        return f"{self.recipe}, a trial" if self.trial else f"{self.recipe}, seed {self.training.seed}"
 
     @property
     def log_path(self) -> Path:

@@ -56,7 +56,7 @@ class Contest:
         self._announce_plan()
         self._announce_cost(report.estimated_seconds)
         self._announce_least_gap()
-        return report
+        return replace(report, may_stop_early=True)
 
     def run(self) -> SweepReport:
         first_jobs = self._jobs_up_to(1)
@@ -136,7 +136,10 @@ class Contest:
         names = {name: self.spec.names.get(name, name) for name in self.spec.sides}
         plan = Study(self.spec.baseline, names, self.spec.planned, runs, self.looks, self.spec.versus.gap)
         conditions = {name: condition_label(condition) for name, condition in self.spec.conditions.items()}
-        return replace(plan, ablation=self.spec.ablation, asked=self.spec.asked, conditions=conditions)
+        balanced = any(side.settings.balanced for side in self.sides.values())
+        return replace(
+            plan, balanced=balanced, ablation=self.spec.ablation, asked=self.spec.asked, conditions=conditions
+        )
 
     def _train(self, wanted: Mapping[Pair, int]) -> None:
         """Train and attack the seeds that each pair wants."""

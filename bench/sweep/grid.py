@@ -45,7 +45,9 @@ class Grid:
                 runs.setdefault(words, []).extend(folders if is_known else earlier.runs.get(words, []))
             runs = {words: list(dict.fromkeys(folders)) for words, folders in runs.items()}
             planned = [(words, baseline) for words in runs]
-        return Study(spec.baseline, spec.names, planned, runs, [max(len(side.seeds) for side in self.rows.values())])
+        looks = [max(len(side.seeds) for side in self.rows.values())]
+        balanced = all(side.settings.balanced for side in self.rows.values())
+        return Study(spec.baseline, spec.names, planned, runs, looks, balanced=balanced)
 
 
 def expand(spec: Spec, out: Path, only: Mapping[str, list[Any]], *, download: bool = False) -> Grid:

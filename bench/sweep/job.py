@@ -65,7 +65,7 @@ def perform(job: Job, threads: int | None, progress: Logged) -> Failure | None:
         failure = Failure(f"{cause(error)} (see {job.cell.log_path})", spoils_process=True)
     else:
         return None
-    with suppress(RunError):  # the disk may be what failed
+    with suppress(RunError):  # The disk may be what failed.
         progress.enter("failed", error=failure.message)
     return failure
 

@@ -40,6 +40,7 @@ class CellReport:
     passes: int | None = None  # A dry run counts those of the work that is left.
     estimated_seconds: float | None = None
     trial: bool = False
+    recipe: str = ""  # These are the words that its seeds and trials share, such as "trades engm".
 
     def __str__(self) -> str:
         if self.accuracy:
@@ -57,6 +58,7 @@ class SweepReport:
     passes: int | None = None
     estimated_seconds: float | None = None  # This is on the clock, with the workers side by side.
     versus: ComparisonReport | None = None  # Only a sweep that settles pairs has this.
+    may_stop_early: bool = False  # A contest's dry run lists every seed, though a verdict may need fewer.
 
     @property
     def failed(self) -> list[CellReport]:
@@ -203,9 +205,8 @@ class Runner:
         return SweepReport(self.out, cells, leaderboard([self.out], self.out / "leaderboard") if ranked else None)
 
     def report(self, cell: Cell) -> CellReport:
+        report = CellReport(cell.name, "failed", defining(cell.training), trial=cell.trial, recipe=cell.recipe)
         if failure := self.failures.get(cell):
-            state = "diverged" if cell in self._forgiven else "failed"
-            return CellReport(cell.name, state, defining(cell.training), failure.message, trial=cell.trial)
+            return replace(report, state="diverged" if cell in self._forgiven else "failed", error=failure.message)
         state, validation, accuracy = cell.work()
-        robust = validation[0] if validation else None
-        return CellReport(cell.name, state, defining(cell.training), None, robust, accuracy, trial=cell.trial)
+        return replace(report, state=state, validation=validation[0] if validation else None, accuracy=accuracy)

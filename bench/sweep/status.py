@@ -20,7 +20,7 @@ from bench.sweep.cells import stored_results
 _FILE = "status.json"
 _SECONDS_BETWEEN_WRITES = 2
 _WORKING, _UNFINISHED = ("training", "evaluating"), ("training", "evaluating", "waiting", "stopped")
-Entry = dict[str, Any]  # what a sweep planned for one cell
+Entry = dict[str, Any]  # This is what a sweep planned for one cell.
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -35,8 +35,9 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 def write_status(folder: Path, **facts: Any) -> None:
     """A sweep's folder gets shared whole, so its errors name no folders."""
-    for own in [facts, *facts.get("cells", [])]:
-        own |= {"error": without_folders(own["error"])} if own.get("error") else {}
+    for entry in [facts, *facts.get("cells", [])]:
+        if entry.get("error"):
+            entry["error"] = without_folders(entry["error"])
     write_json(folder / _FILE, {"format": FORMAT} | facts)
 
 
@@ -78,14 +79,14 @@ class Logged(Progress):
 @dataclass(frozen=True)
 class CellStatus:
     name: str
-    state: str  # waiting, training, evaluating, stopped, trained, finished, diverged or failed
-    epoch: int  # the last that has ended
+    state: str  # It is waiting, training, evaluating, stopped, trained, finished, diverged or failed.
+    epoch: int  # This is the last epoch that has ended.
     epochs: int
-    validation: float | None = None  # PGD-10 accuracy after that epoch, in percent
+    validation: float | None = None  # This is the robust accuracy on the validation images after that epoch.
     best_validation: float | None = None
-    robust: float | None = None  # best known, on the test data
+    robust: float | None = None  # This is the accuracy on the test data under all attacks together.
     seconds_left: float | None = None
-    task: str | None = None  # the attack that is running
+    task: str | None = None  # This names the attack that is running.
     error: str | None = None
 
 
@@ -94,15 +95,15 @@ class Status:
     folder: Path
     running: bool
     cells: list[CellStatus]
-    seconds_left: float | None  # on the clock, with the workers side by side
-    counts_evaluation: bool  # false while no evaluation has ended, to tell how long one takes
+    seconds_left: float | None  # This is on the clock, with the workers side by side.
+    counts_evaluation: bool  # Until one evaluation has ended, nothing says how long they take.
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bench-status", "format": FORMAT} | asdict(self) | {"folder": str(self.folder)}
 
 
 def status(folder: Path | str) -> Status:
-    """Of a sweep's folder, a run's, or one that holds runs."""
+    """Say how far the work is in a sweep's folder, a run's folder, or a folder of runs."""
     folder = Path(folder).expanduser()
     plan, locked = read_status(folder), is_locked(folder)
     if "cells" in plan:
@@ -138,6 +139,8 @@ def _entry(folder: Path, name: str) -> Entry:
 
 
 class _View:
+    """One cell, as its folder and the sweep's plan describe it."""
+
     def __init__(self, folder: Path, entry: Entry, in_running_sweep: bool) -> None:
         self.folder, self.entry, self.seen, self.history = folder, entry, read_status(folder), Run(folder).history()
         epochs, state = entry["epochs"], self._state(in_running_sweep)
@@ -170,8 +173,9 @@ class _View:
     def _robust(self) -> float | None:
         if accuracy := self.entry.get("accuracy") or self.seen.get("accuracy"):
             return float(accuracy["best_known"])
-        results = [(p.stat().st_mtime, r) for p, r in stored_results(self.folder) if not p.name.endswith(SUPERSEDED)]
-        return max(results, key=lambda pair: pair[0])[1].accuracy["best_known"] if results else None
+        results = {path: result for path, result in stored_results(self.folder) if not path.name.endswith(SUPERSEDED)}
+        newest = max(results, key=lambda path: path.stat().st_mtime, default=None)
+        return results[newest].accuracy["best_known"] if newest else None
 
     @property
     def epoch_seconds(self) -> float | None:
@@ -181,7 +185,7 @@ class _View:
         return whole and whole / self.entry["epochs"]
 
     def seconds_left(self, paces: list[float] | None, evaluation: float | None) -> float | None:
-        """By its own pace, or by that of the cells with its data and network."""
+        """Estimate the time left from the cell's own pace, or else from that of cells with its data and network."""
         cell, task_left = self.cell, self.seen.get("task_seconds_left")
         if cell.state not in _UNFINISHED:
             return None
@@ -195,4 +199,6 @@ class _View:
             return None
         else:
             training = each * (cell.epochs - cell.epoch)
-        return round(float(training + (evaluation or 0) * self.entry["evaluates"]), 1)
+        if evaluation and self.entry["evaluates"]:
+            training += evaluation
+        return round(float(training), 1)

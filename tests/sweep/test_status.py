@@ -49,14 +49,23 @@ def test_status_follows_a_sweep_while_it_runs_and_after_it_is_stopped(data, perf
     assert "a bug of the user's" in printed
 
 
-def test_status_and_a_finished_sweep_load_no_torch(unbroken, two_seeds):
+def test_status_and_a_finished_sweep_load_no_torch(data, performed):
+    sweep = Path(write_sweep("s.toml", data, "[grid]\nseed = [0]")).resolve()
+    out = run_sweep(sweep).out.resolve()
     script = "import sys; from bench.cli.main import main; main(['status', sys.argv[1], '--json']);"
     script += "assert main(['sweep', sys.argv[2], '--out', sys.argv[1]]) == 0; assert 'torch' not in sys.modules"
     root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-c", script, unbroken, two_seeds], cwd=root, capture_output=True, check=True
-    )
-    assert [cell["state"] for cell in json.loads(done.stdout.splitlines()[0])["cells"]] == ["finished"] * 2
+    done = subprocess.run([sys.executable, "-c", script, out, sweep], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [cell["state"] for cell in json.loads(done.stdout.splitlines()[0])["cells"]] == ["finished"]
+
+
+def test_a_sweeps_logs_and_status_name_no_folder(data, performed):
+    run_sweep(write_sweep("s.toml", data, f"[grid]\nmethod = '{METHODS}:raises'"), Path("out").resolve())
+    texts = [path.read_text() for name in ("sweep.log", "status.json") for path in Path("out").rglob(name)]
+    assert len(texts) == 3 and all("a bug of the user's" in text for text in texts)
+    folders = [Path.cwd(), Path(METHODS).parent, data.parent, Path(sys.prefix)]
+    assert not [folder for folder in folders if str(folder) in "".join(texts)]
 
 
 def test_status_reads_runs_that_no_sweep_made():
