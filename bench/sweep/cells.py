@@ -139,7 +139,7 @@ class Cell:
         """Identify the evaluation by its unusual settings only, so that a setting added later changes nothing."""
         usual, settings = defining(EvalSettings()), self.evaluation
         given = {name: value for name, value in defining(settings).items() if value != usual[name]}
-        given |= {name: self.digests.of(given[name]) for name in ("data", "corruptions") if name in given}
+        given |= {name: self.digests.of(given[name]) for name in ("data", "corruptions", "mask") if name in given}
         given |= {"labels.file": self.digests.of(settings.labels.file)} if settings.labels else {}
         given["attack"] = [
             self.digests.of(str(weights_file(attack.removeprefix(TRANSFER)))) if attack.startswith(TRANSFER) else attack
