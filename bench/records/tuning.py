@@ -13,6 +13,7 @@ class Trial:
     settings: dict[str, Any]  # The value of each tuned setting.
     score: float | None  # Robust accuracy on held-out training images, in percent. A trial that diverged has none.
     origin: Origin  # The side's defaults, a combination that the user listed, the fit's idea, or a rival's best.
+    clean: float | None = None  # Of listed combinations with equal scores, the higher clean accuracy wins.
 
 
 @dataclass(frozen=True)

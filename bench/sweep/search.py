@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from bench.records.tuning import Trial
 from bench.settings import spelled
 from bench.sweep.job import Job
 from bench.sweep.runner import Runner
@@ -154,6 +153,6 @@ class Search:
         self._jobs |= dict.fromkeys(self._jobs_of(batches))
         for name, batch in batches.items():
             side = self.sides[name]
-            side.tuning.trials += [Trial(point, side.score(point), origin) for point, origin in batch]
+            side.tuning.trials += [side.finished_trial(point, origin) for point, origin in batch]
             if side.lists_its_trials:  # A resumed search then stores the same record as an unbroken one.
                 side.tuning.trials.sort(key=lambda trial: side.plan.opening.index((trial.settings, "listed")))

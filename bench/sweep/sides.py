@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.errors import UsageError
 from bench.evaluation.settings import EvalSettings
-from bench.records.tuning import SearchInfo, Trial
+from bench.records.tuning import Origin, SearchInfo, Trial
 from bench.suites import VERDICT_SUITE
 from bench.sweep.cell_maker import CellMaker
 from bench.sweep.cells import Cell, record_search, reinstate, stored_search, withdraw
@@ -118,13 +118,16 @@ class Side:
         guess = self._trial_point(self.plan.opening[0][0])
         return self._as_trial(self._maker.stand_in(words, guess, f"-trial{number}", trial=True))
 
-    def score(self, point: Point) -> float | None:
-        """Return a finished trial's accuracy in percent, or None if it diverged or gives one answer to every image."""
+    def finished_trial(self, point: Point, origin: Origin) -> Trial:
+        """Read a trial's accuracy in percent. It has none if it diverged, or gives one answer to every image."""
         cells = [job.cell for job in self.trial_jobs(point)]
         if self._held_out:
-            return cells[0].held_out_accuracy()
+            return Trial(point, cells[0].held_out_accuracy(), origin)
         by_seed = [cell.work().validation for cell in cells]
-        return round(fmean(robust for robust, _ in filter(None, by_seed)), 9) if all(by_seed) else None
+        if not all(by_seed):
+            return Trial(point, None, origin)
+        robust, clean = (round(fmean(column), 9) for column in zip(*filter(None, by_seed), strict=True))
+        return Trial(point, robust, origin, clean)
 
     def _trial_point(self, point: Point) -> Point:
         reported = self.words | self.plan.typed(point)

@@ -18,6 +18,7 @@ _DISAGREEMENT = 0.04  # The variance of one image's outcome between runs of simi
 _USUAL_SPREAD = 2.0  # How much scores are expected to vary over the space, before any has been seen.
 _DEEPEST_FALL = 4.5  # No score counts as further below the best than this, unless the noise is large.
 _PRIOR_WIDTHS = {"spread": 1.0, "length": 0.5, "noise": 0.7}  # These are standard deviations of logarithms.
+_TIE_BREAK = 1e-6  # This much of the clean accuracy decides between equal scores, and between no others.
 _CANDIDATES, _DRAWS = 256, 512
 _HEADROOM_QUANTILE = 0.95
 
@@ -27,7 +28,7 @@ class Fit:
 
     def __init__(self, space: Space, trials: Sequence[Trial], images: int) -> None:
         self._tried = [trial.settings for trial in trials]
-        self._scores = np.array([trial.score or 0.0 for trial in trials])
+        self._scores = np.array([(trial.score or 0.0) + _TIE_BREAK * (trial.clean or 0.0) for trial in trials])
         self._places = space.coordinates(space.columns(self._tried))
         noise = _SEED_NOISE**2 + 100**2 * _DISAGREEMENT / images
         self._process = _fitted_process(self._places, _squeezed(self._scores, noise), noise)
