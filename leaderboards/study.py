@@ -77,7 +77,7 @@ class Study:
     ablation: dict[str, str] = field(default_factory=dict)  # By the part that it lacks, the side as it was asked.
     # Where one question is asked on several data sets or networks, each side has a row for each of them.
     asked: dict[str, str] = field(default_factory=dict)  # By row, the side that it repeats.
-    conditions: dict[str, str] = field(default_factory=dict)  # By row, its data and network, as in "cifar10, fc-a".
+    conditions: dict[str, str] = field(default_factory=dict)  # By row, its data and network: "mnist with fc-a".
     attempts: list[Attempt] = field(default_factory=list)  # These come from attempts.json.
 
     @property

@@ -72,10 +72,13 @@ def run(args: Namespace) -> int:
 
 def sweep_and_show(source: str, out: str | None, as_json: bool, *, dry_run: bool = False, **given: Any) -> int:
     from bench.cli.console import print_json, reporting
+    from bench.leaderboards.planning import record_command
     from bench.sweep.sweeping import run_sweep
 
     with reporting() as progress:
         report = run_sweep(source, out, dry_run=dry_run, progress=progress, **given)
+    if not dry_run:
+        record_command(report.out, typed_again(["bench", "sweep", source], given | {"out": out}), [source])
 
     def typed_with(seeds: int, trials: int | None) -> str:
         flags = given | {"out": out, "seeds": ",".join(map(str, range(seeds)))} | ({"trials": trials} if trials else {})
@@ -170,12 +173,18 @@ def _costs(cells: list[CellReport]) -> tuple[str, str]:
 
 
 def _show_answers(report: SweepReport, console: Console, typed_with: Callable[[int, int | None], str]) -> None:
+    from bench.cli.leaderboard import show_table
+
     assert report.versus
+    for table in report.versus.ablation_tables:
+        show_table(table, console)
     lines = ["", *(f"Warning: {warning}" for warning in report.versus.warnings)]
     lines += [comparison.sentence for comparison in report.versus.comparisons]
     lines += _next_steps(report.versus.comparisons, typed_with)
     if report.leaderboard:
         lines.append(f"The page: {report.out / 'leaderboard' / 'index.html'}")
+    if conclusions := report.versus.conclusions:
+        lines += ["", *conclusions]
     console.print("\n".join(lines), soft_wrap=True)
 
 

@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from bench.cli.console import print_json, reporting
+    from bench.leaderboards.planning import record_command
     from bench.sweep.runner import Runner
     from bench.sweep.versus import settle, versus_spec
 
@@ -53,10 +54,12 @@ def run(args: Namespace) -> int:
         report = settle(
             spec, Runner(spec, args.out, args.workers, sbatch_options(args), progress), dry_run=args.dry_run
         )
+    typed = given | {"tune": args.tune, "ablate": args.ablate, "out": args.out}
+    if not args.dry_run:
+        record_command(report.out, typed_again(["bench", "versus", *sides], typed), filter(None, [args.config]))
 
     def typed_with(seeds: int, trials: int | None) -> str:
-        flags = given | {"tune": args.tune, "ablate": args.ablate, "out": args.out, "workers": args.workers}
-        flags |= {"trials": trials} if trials else {"max_seeds": seeds}
+        flags = typed | {"workers": args.workers} | ({"trials": trials} if trials else {"max_seeds": seeds})
         return typed_again(["bench", "versus", *sides], flags | {"slurm": sbatch_options(args)})
 
     show_report(report, args.json, args.dry_run, typed_with)

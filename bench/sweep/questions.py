@@ -68,16 +68,15 @@ def repeated_on_each(spec: Spec) -> Spec:
         keys = {name: " ".join([name, *(f"{key}={value}" for key, value in condition.items())]) for name in spec.sides}
         repeated.planned.extend((keys[row], keys[control]) for row, control in spec.planned)
         for name, key in keys.items():
-            shown = spec.names.get(name, name)
             repeated.sides[key] = spec.sides[name] | condition
-            repeated.names[key] = f"{shown}, {_short(condition['arch'])}" if "arch" in condition else shown
+            repeated.names[key] = spec.names.get(name, name)  # A board adds the network where rows share a name.
             repeated.asked[key], repeated.conditions[key] = name, condition
     return repeated
 
 
 def condition_label(condition: Point) -> str:
-    """Name a data set and a network, as in "cifar10, small-cnn"."""
-    return ", ".join(map(_short, condition.values()))
+    """Name a data set and a network, as in "cifar10 with small-cnn"."""
+    return " with ".join(map(_short, condition.values()))
 
 
 def _short(value: Any) -> str:
