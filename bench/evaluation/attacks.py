@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bench.attacks import autoattack, checks, expectation, pgd
 from bench.attacks.attack_model import AttackModel, on_logits
+from bench.attacks.culprits import random_step
 from bench.attacks.expectation import expectation_attack, targeted_expectation_attack
 from bench.attacks.fast import deep_attack, fast_attack, targeted_attack
 from bench.attacks.modes import full_precision
@@ -219,7 +220,8 @@ def _by_expectation(target: Target, batch: Batch, effort: int) -> Attempt:
     surrogate = target.surrogates[0]
     attack_model = on_logits(target.through(surrogate, None), batch.x)
     points, passes = expectation_attack(attack_model, target.threat, batch.x, batch.y, effort)
-    needed = ["gradients averaged over the model's random draws"]
+    step = random_step(target.subject.model, target.subject.first(2))
+    needed = [f"EOT (gradients averaged over the random draws of {step or 'the model'})"]
     if surrogate != Surrogate():
         needed.append(str(surrogate))
     return Attempt(points, {"needed": needed, "passes": passes})
