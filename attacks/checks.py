@@ -137,9 +137,10 @@ def check_undercut(threat: Threat, accuracy: float, survivors: int, broken: int)
     bars = _BY_FAR_IF_SPARSE if threat.pgd_is_weak else _BY_FAR
     if broken < FEWEST_BREAKS or not any(surely >= least and surely * accuracy >= points for least, points in bars):
         return {}
+    cause = "as is usual under this threat" if threat.has_search else "as with masked gradients or small logits"
     return {
         "pgd_undercut": f"A stronger search broke {broken} of {survivors} examples that PGD-20 left, so PGD's "
-        f"{accuracy:.1f}% is about {share * accuracy:.0f} points too high, as with masked gradients or small logits."
+        f"{accuracy:.1f}% is about {share * accuracy:.0f} points too high, {cause}."
     }
 
 

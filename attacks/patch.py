@@ -18,17 +18,27 @@ from bench.threats.tensors import unit
 _MEMORY = 0.5  # Each step keeps this share of the average gradient.
 _MOST_PLACES_SURVEYED = 256
 _FEWEST_PLACES_SURVEYED = 16  # The effort is in proportion to the places, but it needs a floor.
-_SHARE_LOOKING_AROUND = 0.2  # Of a short search's steps, these choose the place.
+_SHARE_TRYING_PLACES = 0.7  # of the steps that take PGD's place
+_NOISE = 0.7  # The first gradient is taken this far toward pure noise, which wakes units that small changes would not.
 
 
 def search(attack_model: AttackModel, threat: Patch, x: Tensor, start: Tensor, aim: Aim) -> Tensor:
-    """Choose the place by gradients at slightly noisy inputs, and spend the other steps on the content."""
-    looks = math.ceil(_SHARE_LOOKING_AROUND * threat.steps)
+    """Try a few patches, and spend the remaining steps on the content of the best.
+
+    The tries follow the last gradient and pure luck in turn, since training teaches a network to mislead gradients.
+    """
     low, high = threat.limits.reach(x)
-    noises = luck_from(start, looks * x[0].numel()).view(len(x), looks, *x.shape[1:]).unbind(1)
-    gradients = [attack_model.gradient(x.lerp(low.lerp(high, noise), 0.2), aim.gradient)[1] for noise in noises]
-    places, content = _linear_best(threat, torch.stack(gradients).nansum(0), x)
-    return _paint(attack_model, threat, threat.steps - looks, 2 * threat.step, x, aim, places, content)[0]
+    noise = luck_from(start, x[0].numel()).view(x.shape)
+    gradient = attack_model.gradient(x.lerp(low.lerp(high, noise), _NOISE), aim.gradient)[1].nan_to_num(0.0)
+    best = Best(*_linear_best(threat, gradient, x))
+    tries = int(_SHARE_TRYING_PLACES * threat.steps)
+    for attempt in range(tries):
+        if attempt % 2:
+            gradient = luck_from(noise + attempt, x[0].numel()).view(x.shape) - 0.5
+        places, content = _linear_best(threat, gradient.nan_to_num(0.0), x)
+        logits, gradient = attack_model.gradient(_Canvas(threat, x, places).with_patch(content), aim.gradient)
+        best.offer(aim.score(logits), places, content)
+    return _paint(attack_model, threat, threat.steps - 1 - tries, 2 * threat.step, x, aim, *best.kept)[0]
 
 
 def find_breaks(hunt: Hunt, threat: Patch) -> None:

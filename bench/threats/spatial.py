@@ -38,7 +38,8 @@ class Spatial(Threat):
         return f"±{self.eps:g}°, ±{self.shift:g} px"
 
     def described(self, point: Tensor, x: Tensor) -> list[str]:
-        return [f"{angle:+.3g}° {right:+.2g},{down:+.2g}" for angle, right, down in self._amounts(point, x).tolist()]
+        amounts = self._amounts(point, x).tolist()
+        return [f"{right:+.2g}, {down:+.2g} px\n{angle:+.3g}°" for angle, right, down in amounts]
 
     @property
     def passes(self) -> int:
