@@ -143,7 +143,7 @@ def _test_hashes(split: Split) -> list[_Hashes]:
 
 
 def _arrays(split: Split) -> Iterator[NDArray[Any]]:
-    for chunk in split.chunks():
+    for chunk in [split.unscaled()] if isinstance(split, TableSplit) else split.chunks():
         yield from chunk.contiguous().numpy()
 
 

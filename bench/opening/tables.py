@@ -71,7 +71,10 @@ def on_table(
     """Make a trained network take the rows as `table` scales them. Also return notices for the user."""
     trained = trained_table(card)
     if trained and trained.inputs != table.inputs:
-        raise UsageError(f"The model was trained on rows of {_described(trained)}, not of {_described(table)}.")
+        raise UsageError(
+            f"The model was trained on rows of {_described(trained)}, not of {_described(table)}. "
+            "Give it the same columns in the same order, with the same categories."
+        )
     if trained and (trained.offsets, trained.spans) == (table.offsets, table.spans):
         return network, []
     if training:

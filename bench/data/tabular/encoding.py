@@ -128,3 +128,9 @@ class TableEncoding:
 def vectors(table: Cells, numbers: Mapping[str, Rows], texts: Sequence[TextColumn]) -> Rows:
     indicators = [column.codes(table)[:, None] == np.arange(len(column.categories)) for column in texts]
     return np.column_stack([*numbers.values(), *indicators]).astype(np.float64)
+
+
+def comparable(rows: Rows, inputs: Sequence[str]) -> NDArray[np.float32]:
+    """Sort the values by their names and round them to fp32, so that equal rows have equal bytes in any file."""
+    by_name = sorted(range(len(inputs)), key=lambda column: inputs[column].casefold())
+    return rows[:, by_name].astype(np.float32) + np.float32(0)  # The sum turns −0 into 0.

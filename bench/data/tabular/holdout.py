@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.data.tabular.encoding import Rows
+from bench.data.tabular.encoding import Rows, comparable
 
 TEST_SHARE = 0.2
 
 
 class Holdout:
     def __init__(self, rows: Rows, inputs: Sequence[str], labels: NDArray[np.int64]) -> None:
-        """`inputs` name the values of a row. They are rounded to fp32, so that every file format gives the same."""
-        by_name = sorted(range(len(inputs)), key=lambda column: inputs[column].casefold())
-        content = np.column_stack([rows[:, by_name], labels]).astype(np.float32) + 0.0  # This turns −0 into 0.
+        """`inputs` name the values of a row."""
+        content = np.column_stack([comparable(rows, inputs), labels.astype(np.float32)])
         distinct, self._groups, sizes = np.unique(content, axis=0, return_inverse=True, return_counts=True)
         self._labels = labels
         self.copies = len(rows) - len(distinct)

@@ -100,6 +100,11 @@ class _Reader:
                 refusals.append(refusal)
         if not titles:
             self._refuse_list_of_images(next(iter(tables.values())))
+            if name and not self.options.label_column:
+                raise UsageError(
+                    f"{self.path} has no column '{name}', which held the labels in the model's training. "
+                    "If they have another title here, name it with --label-column."
+                )
             raise refusals[0]
         label = next(iter(titles.values()))
         kept = {key: table for key, table in tables.items() if key in titles and any(table.columns[titles[key]])}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bench.data.split import ArraySplit
-from bench.data.tabular.encoding import TableEncoding
+from bench.data.tabular.encoding import TableEncoding, comparable
 
 
 class TableSplit(ArraySplit):
@@ -35,6 +35,10 @@ class TableSplit(ArraySplit):
         """Scaling hides a column's title and its unit, so those are hashed as well."""
         scale = np.array([self.encoding.offsets, self.encoding.spans], dtype=np.float32)
         return hashlib.sha256(repr((super().digest(), self.encoding.inputs, scale.tolist())).encode()).hexdigest()
+
+    def unscaled(self) -> Tensor:
+        """Give the rows in a form that depends neither on a run's ranges nor on the order of a file's columns."""
+        return torch.from_numpy(comparable(self.rows.numpy(), self.encoding.inputs))
 
     def saved_arrays(self, points: Tensor, clean: Tensor) -> dict[str, NDArray[Any]]:
         """Use the table's own units. A value that was not moved comes back exactly as the table has it."""
