@@ -20,7 +20,9 @@ _DEEPEST_FALL = 4.5  # No score counts as further below the best than this, unle
 _PRIOR_WIDTHS = {"spread": 1.0, "length": 0.5, "noise": 0.7}  # These are standard deviations of logarithms.
 _TIE_BREAK = 1e-6  # This much of the clean accuracy decides between equal scores, and between no others.
 _CANDIDATES, _DRAWS = 256, 512
-_HEADROOM_QUANTILE = 0.95
+# A fit through few trials can miss a whole ridge, and one through many overstates how far two sides differ by luck.
+# So the quantile of the headroom falls as the trials grow. tests/tuner/test_placebos.py measures both kinds of error.
+_HEADROOM_TRIALS, _HEADROOM_QUANTILES = (12, 36), (0.99, 0.85)
 
 
 class Fit:
@@ -41,7 +43,8 @@ class Fit:
     def headroom(self) -> float:
         """The most that any setting of the space is likely to have over the chosen one, in points."""
         most = np.maximum(self._gains.max(axis=1), 0)
-        return round(float(min(np.quantile(most, _HEADROOM_QUANTILE), 100 - self._scores[self._best])), 2)
+        quantile = np.interp(len(self._tried), _HEADROOM_TRIALS, _HEADROOM_QUANTILES)
+        return round(float(min(np.quantile(most, quantile), 100 - self._scores[self._best])), 2)
 
     def proposals(self, count: int, pending: Sequence[Point] = ()) -> list[Point]:
         """Pick untried settings, one after another, that add most to the gain expected from the best of them."""
