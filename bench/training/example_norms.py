@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from bench.errors import UsageError
+
 # Examples are taken a few at a time, so that their patches stay in a CPU's cache and are small on a GPU.
-_VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**27}
+_VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -53,26 +55,29 @@ class _Tapped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         upstream = output_gradients[0]
-        if ctx.meter.measuring and upstream is not None:
-            ctx.meter.receive(ctx.tap, upstream)
+        if ctx.meter.listener and upstream is not None:
+            ctx.meter.listener(ctx.tap, upstream)
             if ctx.tap.slope is not None:
                 return None, None, upstream * ctx.tap.slope.to(upstream.dtype), None, None
         return upstream, None, None, None, None
 
 
 class NormMeter(TorchFunctionMode):
-    """Compute the losses of one batch inside `with meter:`, then ask for `meter.norms(losses)`."""
+    """Compute the losses of one batch inside `with meter:`, then ask for `meter.norms(losses)`.
+
+    Where the number of `examples` is not known, the first layer's input tells it.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        examples: int,
+        examples: int | None,
         patch_dtype: torch.dtype | None = None,
         without_rule: Collection[Tensor] = (),
     ) -> None:
         super().__init__()
-        self.measuring = False
-        self._examples = examples
+        self.listener: Callable[[_Tap, Tensor], None] | None = None  # It is set during a pass that measures.
+        self.examples = examples
         self._patch_dtype = patch_dtype
         self._parameters: dict[int, Tensor] = {id(p): p for p in model.parameters() if p.requires_grad}
         self._token = next(model.parameters()).new_zeros((), requires_grad=True)
@@ -81,38 +86,59 @@ class NormMeter(TorchFunctionMode):
         self._broadcast: set[Tensor] = set()
         self._waiting: Counter[Tensor] = Counter()
         self._received: defaultdict[Tensor, list[Gradients]] = defaultdict(list)
-        self._without_rule = set(without_rule)
-        self._squares: list[Tensor] = []
+        self.slow = set(without_rule)  # the parameters that take one backward pass per example
+        self._lengths: list[Tensor] = []  # one row of the examples' norms for each parameter
 
     def norms(self, losses: Tensor) -> Tensor:
         """Return ‖∇θ Lᵢ‖ for each example. The graph is kept for the weighted backward pass."""
-        self._without_rule |= self.without_rule(losses)
-        self.measuring = True
-        torch.autograd.grad(losses.sum(), self._token, retain_graph=True, allow_unused=True)
-        self.measuring = False
-        self._squares += [_squared_norms(parts) for parts in self._received.values()]
-        if without_rule := [p for p in self._parameters.values() if p in self._without_rule]:
-            each = (
-                torch.autograd.grad(loss, without_rule, retain_graph=True, materialize_grads=True) for loss in losses
-            )
-            self._squares.append(torch.stack([nn.utils.get_total_norm(g).square() for g in each]))
+        self.slow |= self.without_rule(losses)
+        self._pass_back(losses, torch.ones_like(losses), self._receive)
+        self._lengths += [_lengths(parts) for parts in self._received.values()]
+        if slow := [p for p in self._parameters.values() if p in self.slow]:
+            each = (torch.autograd.grad(loss, slow, retain_graph=True, materialize_grads=True) for loss in losses)
+            self._lengths.append(torch.stack([nn.utils.get_total_norm(gradients) for gradients in each]))
         self._ruled_uses.clear()
         self._received.clear()
-        return torch.stack(self._squares).sum(0).clamp_min(0).sqrt()
+        if not self._lengths:
+            raise UsageError("The losses depend on no parameter of the model that requires a gradient.")
+        norms: Tensor = torch.linalg.vector_norm(torch.stack(self._lengths), dim=0)
+        return norms.float()
+
+    def mixing_examples(self, losses: Tensor) -> set[Tensor]:
+        """Return the parameters of the layers in which row i does not belong to loss i alone. No rule fits those.
+
+        It takes a backward pass of half the losses, which must leave the other half of the rows without a gradient.
+        """
+        if len(losses) != self.examples:
+            return self._multiplied | self._broadcast
+        chosen = (torch.randperm(len(losses), generator=torch.Generator().manual_seed(0)) % 2 == 0).to(losses.device)
+        found: set[Tensor] = set()
+
+        def look_at_the_other_rows(tap: _Tap, upstream: Tensor) -> None:
+            if upstream[~chosen].nan_to_num(0, 0, 0).any():
+                found.update(tap.gradients)
+
+        self._pass_back(losses, chosen.to(losses.dtype), look_at_the_other_rows)
+        return found
+
+    def _pass_back(self, losses: Tensor, weights: Tensor, listener: Callable[[_Tap, Tensor], None]) -> None:
+        self.listener = listener
+        torch.autograd.grad(losses, self._token, weights, retain_graph=True, allow_unused=True)
+        self.listener = None
 
     def without_rule(self, losses: Tensor) -> set[Tensor]:
         """Return the parameters whose gradients the taps would not see whole."""
         return set(self._reached_without_a_rule(losses)) | (self._multiplied & self._broadcast)
 
-    def receive(self, tap: _Tap, upstream: Tensor) -> None:
+    def _receive(self, tap: _Tap, upstream: Tensor) -> None:
         while tap.gradients:
             parameter, gradients = tap.gradients.popitem()
-            if parameter in self._without_rule:
+            if parameter in self.slow:
                 continue
             self._received[parameter].append(gradients(upstream))
             self._waiting[parameter] -= 1
             if not self._waiting[parameter]:
-                self._squares.append(_squared_norms(self._received.pop(parameter)))
+                self._lengths.append(_lengths(self._received.pop(parameter)))
 
     def _reached_without_a_rule(self, losses: Tensor) -> Iterator[Tensor]:
         seen, nodes = set(self._ruled_uses), [losses.grad_fn]
@@ -159,7 +185,10 @@ class NormMeter(TorchFunctionMode):
         return tapped
 
     def _by_example(self, x: Any) -> bool:
-        return isinstance(x, Tensor) and x.ndim > 1 and len(x) == self._examples
+        if not isinstance(x, Tensor) or x.ndim < 2:
+            return False
+        self.examples = self.examples or x.shape[0]
+        return x.shape[0] == self.examples
 
     def _linear(self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if not self._by_example(input) or weight.ndim != 2:
@@ -333,25 +362,29 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
 }
 
 
-def _squared_norms(parts: list[Gradients]) -> Tensor:
-    """Return the squared norm of each example's gradient for one parameter, over all the places where it was used."""
+def _lengths(parts: list[Gradients]) -> Tensor:
+    """Return the norm of each example's gradient for one parameter, over all the places where it was used."""
     products = [part for part in parts if isinstance(part, Product)]
     if not products:
-        return _squares(_total([part.flatten(1).float() for part in parts if isinstance(part, Tensor)]))
+        return _row_lengths(_total([part.flatten(1) for part in parts if isinstance(part, Tensor)]))
     examples, groups, _, outputs = products[0].upstream.shape
     positions, width = sum(part.upstream.shape[2] for part in products), products[0].width
     gram_matrices_are_cheaper = positions * (width + outputs) < width * outputs
     budget = _VALUES_AT_ONCE["cuda" if products[0].upstream.is_cuda else "cpu"]
-    count = max(1, budget // (groups * positions * width))
-    norms = []
+    # The chunks are of equal size, since each size costs the library a kernel of its own.
+    count = math.ceil(examples / math.ceil(examples * groups * positions * width / budget))
+    lengths = []
     for rows in (slice(first, first + count) for first in range(0, examples, count)):
         output_gradients, inputs = [part.upstream[rows] for part in products], [part.inputs(rows) for part in products]
-        if gram_matrices_are_cheaper:
+        if positions == groups == 1:
+            lengths.append(_row_lengths(output_gradients[0]) * _row_lengths(inputs[0]))
+        elif gram_matrices_are_cheaper:
             upstream, patches = _joined(output_gradients), _joined(inputs)
-            norms.append(((upstream @ upstream.mT).float() * (patches @ patches.mT)).sum((1, 2, 3)))
+            squares = (_widened(upstream @ upstream.mT) * (patches @ patches.mT)).sum((1, 2, 3))
+            lengths.append(squares.clamp_min_(0).sqrt_())
         else:
-            norms.append(_squares(_total([s.mT @ a for s, a in zip(output_gradients, inputs, strict=True)])))
-    return torch.cat(norms)
+            lengths.append(_row_lengths(_total([s.mT @ a for s, a in zip(output_gradients, inputs, strict=True)])))
+    return _joined(lengths, dim=0)
 
 
 def _bias_gradients(gradients: Tensor, centred: bool) -> Tensor:
@@ -361,20 +394,19 @@ def _bias_gradients(gradients: Tensor, centred: bool) -> Tensor:
 
 def _widened(values: Tensor) -> Tensor:
     """A forward pass may be in 16 bits, where sums that nearly cancel would lose everything."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values.float() if values.element_size() < 4 else values
 
 
 def _total(parts: list[Tensor]) -> Tensor:
     return sum(parts[1:], start=parts[0])
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+def _joined(parts: list[Tensor], dim: int = 2) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _squares(gradients: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(gradients.flatten(1), dim=1, dtype=torch.float32)
-    return norms.square()
+def _row_lengths(values: Tensor) -> Tensor:
+    return _widened(torch.linalg.vector_norm(values.flatten(1), dim=1))  # It sums in fp32 without making a copy.
 
 
 def _linear_product(x: Tensor, upstream: Tensor, centred: bool) -> Product:
@@ -390,21 +422,24 @@ def _convolution_product(
     """`centred` subtracts the batch's mean patch, which a BatchNorm that follows would cancel."""
     *per_axis, groups = options
     stride, padding, dilation = ([n, n] if isinstance(n, int) else [n[0], n[-1]] for n in per_axis)
+    pixels = x.permute(0, 2, 3, 1)
 
     def windows(images: Tensor) -> Tensor:
         """Return a view shaped (examples, groups, rows, columns, kernel rows, kernel columns, channels)."""
-        view = F.pad(images.permute(0, 2, 3, 1).to(dtype), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        view = F.pad(images.to(dtype), (0, 0, padding[1], padding[1], padding[0], padding[0]))
         for axis in (0, 1):
             span = dilation[axis] * (kernel[axis] - 1) + 1
             view = view.unfold(axis + 1, span, stride[axis])[..., :: dilation[axis]]
         return torch.unflatten(view, 3, (groups, -1)).permute(0, 3, 1, 2, 5, 6, 4)
 
-    mean = windows(x.mean(0, keepdim=True)).mean((2, 3), keepdim=True).contiguous() if centred else None
+    every_window, mean = windows(pixels), None
+    if centred:
+        mean = windows(_widened(pixels).mean(0, keepdim=True)).flatten(4).flatten(2, 3).mean(2, keepdim=True)
 
     def patches(rows: slice) -> Tensor:
-        view = windows(x[rows])
-        copy = view.contiguous() if mean is None else torch.sub(view, mean, out=view.new_empty(view.shape))
-        return copy.flatten(4).flatten(2, 3)
+        # Copying first and subtracting afterwards is quicker than subtracting from the scattered view.
+        copy = every_window[rows].clone(memory_format=torch.contiguous_format).flatten(4).flatten(2, 3)
+        return copy if mean is None else copy.sub_(mean)
 
     by_position = upstream.to(dtype).flatten(2).unflatten(1, (groups, -1)).mT
     return Product(by_position, patches, math.prod(kernel) * x.shape[1] // groups)
