@@ -207,7 +207,8 @@ def tune(
         with eval_mode(model):  # in which an adapter has merged into the weights that are copied
             copy.refresh()
 
-    return Tuned(attack_model, refresh, copy.dtype)
+    # Known layers hold no adapter, and switching modes takes a small network a fiftieth of its update.
+    return Tuned(attack_model, copy.refresh if safe_to_capture(model) else refresh, copy.dtype)
 
 
 def safe_to_capture(model: nn.Module) -> bool:
