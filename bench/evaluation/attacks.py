@@ -33,6 +33,8 @@ _VALUES_IN_THE_LEDGER = {"cpu": 2**25, "cuda": 2**28}
 _PGD_BATCH, _FAST_BATCH, _DEEP_BATCH, _AUTOATTACK_BATCH = 8, 32, 2, 8
 # On a random model, the deep search is the fast one with up to this many times the draws.
 _MOST_EFFORT = 4
+# Estimates for a random model allow for the draws in each of PGD's steps, and for those that judge a point.
+_DRAWS_IN_A_STEP, _DRAWS_TO_VERIFY = 8, 96
 # AutoAttack holds the activations of its whole batch, and a CPU gives no warning before its memory runs out.
 _AUTOATTACK_VALUES_ON_A_CPU = 2**20
 
@@ -107,6 +109,10 @@ class Attack:
         """Return the passes that it typically spends on an example that survives it."""
         return attack_of(self.key).passes
 
+    def passes_on(self, target: Target) -> int:
+        """Return `passes` as far as this model and threat change it. It serves estimates, and changes no figure."""
+        return self.passes()
+
     def saved_as(self, target: Target) -> str:
         """Name its saved batches. They are reused only under this name, so it holds whatever changes their points."""
         return self.key + (self.code or "")
@@ -133,6 +139,9 @@ class Pgd(Attack):
     def passes(self) -> int:
         return 2 * (self.threat.steps + 1)
 
+    def passes_on(self, target: Target) -> int:
+        return (_DRAWS_IN_A_STEP * self.passes() + _DRAWS_TO_VERIFY) if target.random else self.threat.passes + 2
+
     def batch(self, target: Target) -> int:
         return target.batch_size or _PGD_BATCH * target.rows
 
@@ -153,6 +162,9 @@ class Fast(Attack):
 
     def dtype(self, target: Target) -> torch.dtype:
         return evaluation_dtype(target.device)
+
+    def passes_on(self, target: Target) -> int:
+        return expectation.PASSES + _DRAWS_TO_VERIFY if target.random else self.passes()
 
     def batch(self, target: Target) -> int:
         room = _VALUES_IN_THE_LEDGER["cuda" if target.device.type == "cuda" else "cpu"]
@@ -195,6 +207,9 @@ class Deep(Fast):
 
     def saved_as(self, target: Target) -> str:
         return f"{self.key} {self._budget}"
+
+    def passes_on(self, target: Target) -> int:
+        return min(self._budget, _MOST_EFFORT * expectation.PASSES if target.random else self.passes())
 
     def batch(self, target: Target) -> int:
         return min(super().batch(target), _DEEP_BATCH * target.rows)

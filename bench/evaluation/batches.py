@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from bench import __version__
+from bench.attacks.counting import counting_passes
 from bench.attacks.modes import seeded
 from bench.attacks.verifier import Verifier
 from bench.errors import BenchError, RunError, out_of_memory
@@ -125,6 +126,20 @@ def explaining_memory() -> Iterator[None]:
         ) from error
 
 
+class PassMeter:
+    """Advances a task by one unit for every `passes_each` passes. That is an estimate, so it never ends the task."""
+
+    def __init__(self, advance: Callable[[int], None], units: int, passes_each: int) -> None:
+        self._advance, self._units, self._passes_each = advance, units, passes_each
+        self._passes, self.shown = 0, 0
+
+    def add(self, passes: int) -> None:
+        self._passes += passes
+        if self._passes_each and (done := min(self._passes // self._passes_each, self._units - 1)) > self.shown:
+            self._advance(done - self.shown)
+            self.shown = done
+
+
 class Batches:
     """Runs the stages of one evaluation. `shrink` makes the model's passes smaller when memory runs out."""
 
@@ -144,10 +159,12 @@ class Batches:
         work: Callable[[Tensor, int], SavedBatch],
         prepare: Callable[[], object] = lambda: None,
         label: str | None = None,
+        passes_each: int = 0,
     ) -> list[SavedBatch]:
         """Return batches that cover each of `indices` once, running those that the journal lacks.
 
         `work(indices, seed)` does one batch of up to `size`, and is timed. `prepare` comes before it, and is not.
+        Given the passes that an example usually takes, progress is also shown within a batch.
         """
         saved = _reusable(self._cluster.by_leader(partial(self.journal.read, stage)), indices)
         if saved and not self._has_resumed:
@@ -159,19 +176,24 @@ class Batches:
         with self._progress.task(label or stage, len(share), len(share) - len(pending)) as advance:
             while len(pending):
                 self._within_memory(prepare)
-                batch = self._within_memory(partial(self._timed, stage, pending, size, work))
+                meter = PassMeter(advance, min(len(pending), self._halved(size)), passes_each)
+                with counting_passes(meter.add):
+                    batch = self._within_memory(partial(self._timed, stage, pending, size, work))
                 self.journal.write(stage, batch)
                 finished_here.append(batch)
                 pending = pending[len(batch.indices) :]
-                advance(len(batch.indices))
+                advance(len(batch.indices) - meter.shown)
         for finished in self._cluster.gather(finished_here):
             saved += finished
         return sorted(saved, key=lambda batch: int(batch.indices[0]))
 
+    def _halved(self, size: int) -> int:
+        return max(1, size >> self._halvings)
+
     def _timed(self, stage: str, pending: Tensor, size: int, work: Callable[[Tensor, int], SavedBatch]) -> SavedBatch:
         seed, began = derived_seed(self._seed, stage, int(pending[0])), time.perf_counter()
         with seeded(seed):  # A model or an attack may draw random numbers.
-            batch = work(pending[: max(1, size >> self._halvings)], seed)
+            batch = work(pending[: self._halved(size)], seed)
         batch.details["seconds"] = time.perf_counter() - began
         return batch
 

@@ -1,19 +1,20 @@
 """Running the checks of `bench.attacks.checks` on a target. Each runs once, and is saved like any batch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bench.attacks import checks
 from bench.attacks.adaptation import adapt, looks_ordinary
+from bench.attacks.counting import counting_passes
 from bench.attacks.fast import short_search
 from bench.attacks.surrogates import Surrogate
 from bench.data.split import representative_order
-from bench.evaluation.batches import Batches, SavedBatch
+from bench.evaluation.batches import Batches, PassMeter, SavedBatch
 from bench.evaluation.outcomes import Outcome
 from bench.evaluation.target import Target
 from bench.hardware.tuning import pgd_dtype
@@ -80,7 +81,7 @@ class Inspection:
         def check(generator: torch.Generator) -> checks.Flags:
             quick, plain = target.attack_model(dtype), target.attack_model(None)
             x, y = self._checked_examples(predictions)
-            with self._showing_passes("checking gradients", _PASSES_TO_CHECK_GRADIENTS, quick.network):
+            with self._showing_passes("checking gradients", _PASSES_TO_CHECK_GRADIENTS):
                 return checks.check_gradients(quick, plain, target.verifier, target.threat, x, y, generator)
 
         return dict(self._once("checks", check, lambda: target.attack_model(dtype)))
@@ -129,21 +130,11 @@ class Inspection:
         return self._inputs(self._checked), predictions[self._checked].to(self._target.device)
 
     @contextmanager
-    def _showing_passes(self, label: str, passes_each: int, quick_copy: object = None) -> Iterator[None]:
-        """Show a check's progress by counting the calls of the model, since a check is one long batch."""
-        total, done = passes_each * len(self._checked), 0
-        with self._progress.task(f"{label}, in passes", total) as advance, ExitStack() as hooks:
-
-            def count(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-                nonlocal done
-                passes = len(inputs[0]) * (2 if inputs[0].requires_grad else 1)
-                passes = min(passes, total - 1 - done)  # The total is only an estimate.
-                done += passes
-                advance(passes)
-
-            for network in (self._target.subject.model, quick_copy):
-                if isinstance(network, nn.Module):
-                    hooks.enter_context(network.register_forward_pre_hook(count))
+    def _showing_passes(self, label: str, passes_each: int) -> Iterator[None]:
+        """Show a check's progress by counting its passes, since a check is one long batch."""
+        total = passes_each * len(self._checked)
+        task = self._progress.task(f"{label}, in passes", total)
+        with task as advance, counting_passes(PassMeter(advance, total, passes_each=1).add):
             yield
 
     def _once(

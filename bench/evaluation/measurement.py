@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,7 +146,8 @@ class Measurement:
         name, label = attack.saved_as(target), attack.key
         if not is_results_threat:
             name, label = f"{name} at {threat.eps}", f"{label} at {threat.eps:.3g}"
-        return self._batches.run(name, indices, attack.batch(target), work, lambda: attack.attack_model(target), label)
+        size, prepare = attack.batch(target), partial(attack.attack_model, target)
+        return self._batches.run(name, indices, size, work, prepare, label, attack.passes_on(target))
 
     def _rows_to_keep(self, chances: Tensor, kept_already: int) -> Tensor:
         """Choose the rows of a batch whose points are worth keeping."""

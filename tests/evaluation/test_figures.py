@@ -44,3 +44,5 @@ def test_a_forecast_includes_the_checks_which_show_progress_and_it_is_corrected(
     assert "the checks for masked gradients" in rounded.notes[0]
     assert [note.split()[0] for note in rounded.notes] == ["If", "pgd20:", "At", "fast:"]
     assert len(rounded.advanced["trying surrogates, in passes"]) > 10
+    # All the examples are in one batch, and yet it shows progress.
+    assert len(sound.advanced["pgd20"]) > 5 and sum(sound.advanced["pgd20"]) == len(x)
