@@ -73,7 +73,7 @@ class Forecast:
         plan, correct, seconds = self._plan, int(self._correct.sum()), {}
         for figure in plan.figures:
             in_passes = self._pace * figure.passes(plan.target, correct)
-            seconds[figure.title.lower()] = in_passes + figure.seconds(int(survivors.sum()))
+            seconds[figure.title[0].lower() + figure.title[1:]] = in_passes + figure.seconds(int(survivors.sum()))
         if plan.target.subject.run and not plan.is_for_a_verdict:
             seconds["the last epoch"] = self._seconds(Pgd(plan.target.threat), survivors)
         return seconds

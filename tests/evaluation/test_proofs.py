@@ -40,7 +40,7 @@ def test_it_stops_after_a_few_examples_where_the_bound_would_be_empty(monkeypatc
     attempts, attempt = [], Prover.attempt
     monkeypatch.setattr(Prover, "attempt", lambda *given: attempts.append(1) or attempt(*given))
     result = bench.evaluate(model, x, model(x).argmax(1), norm="linf", eps=0.3, suite="pgd", prove=True)
-    assert (result.proved.accuracy, len(attempts)) == (0, 4)
+    assert result.proved.accuracy == 0 and 2 <= len(attempts) <= 4
     assert "the bound would be empty" in result.notes["proofs"][0]
 
 

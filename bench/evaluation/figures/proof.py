@@ -26,14 +26,15 @@ if TYPE_CHECKING:
 
 # The examples with the widest margins are the likeliest to be proved. These few are picked from the first candidates.
 _TRIED_FIRST, _CANDIDATES = 4, 128
-_HOPELESS_LOOSENESS = 10
+# Proving stops if the bound is this many times too loose on all of those, or the second many times on two.
+_HOPELESS_LOOSENESS, _PLAINLY_HOPELESS = 10, 1000
 _MOST_VALUES = 2**24  # The bounds on this many values take about a gigabyte.
 _RELUS_IN_A_BATCH, _LARGEST_BATCH = 50_000, 64  # A batch then takes a few seconds.
 
 
 @dataclass
 class Proof(Figure):
-    key, title, result_field = "proofs", "The proofs", "proved"
+    key, title, result_field = "proofs", "The lower bound", "proved"
 
     prove: bool = figure_flag(False, switch, "also prove a lower bound on the robust accuracy of a small ReLU network")
 
@@ -73,17 +74,19 @@ class Proof(Figure):
                 if looseness[-1] <= _HOPELESS_LOOSENESS:
                     self._seconds_each = time.perf_counter() - began
                     return
+                if len(looseness) > 1 and min(looseness) > _PLAINLY_HOPELESS:
+                    break
         if looseness:
             self._why_stopped = (
-                f"Proving stopped after {counted(len(tried), 'example')} with wide margins, since the bound would be "
-                f"empty: it is over {_round_down(min(looseness))} times too loose. Proofs need a smaller network or ε."
+                f"Proving stopped after {counted(len(looseness), 'example')} with wide margins, since the bound would "
+                f"be empty: it is over {_round_down(min(looseness))} times too loose. Proofs need a smaller network "
+                "or a smaller ε."
             )
 
     def seconds(self, survivors: int) -> float:
         return self._seconds_each * survivors
 
     def measure(self, measurement: Measurement) -> ResultFields:
-        from bench.proofs.prover import STAGES
         from bench.proofs.tracing import refusal
 
         if measurement.target.random:
@@ -98,9 +101,7 @@ class Proof(Figure):
             controls = self._prove(measurement, "control proofs", _with_widest_margins(measurement.target, broken))
             _check_none_is_broken(controls | _stages_in(measurement.saved_batches(self.key)), survived)
             stages = self._prove(measurement, self.key, survived.nonzero()[:, 0])
-            uses = sorted(Counter(stages.values()).items())
-            by_stage = ", ".join(f"{count:,} by {STAGES[stage - 1]}" for stage, count in uses) or "none"
-            measurement.notes[self.key] = [f"Proved, of {counted(int(survived.sum()), 'survivor')}: {by_stage}."]
+            measurement.notes[self.key] = [_described(stages, int(survived.sum()))]
         outcomes = "".join(str(int(example in stages)) for example in range(len(survived)))
         return {"proved": Proved(outcomes, 100 * len(stages) / len(outcomes))}
 
@@ -142,6 +143,14 @@ def _with_widest_margins(target: Target, indices: Tensor) -> Tensor:
     margins = ((top[:, 0] - top[:, 1]) * (classes[:, 0] == y)).cpu()
     widest = margins.argsort(descending=True, stable=True)[:_TRIED_FIRST]
     return indices[widest[margins[widest] > 0]].sort().values
+
+
+def _described(stages: dict[int, int], survivors: int) -> str:
+    from bench.proofs.prover import STAGES
+
+    uses = [f"{count:,} by {STAGES[stage - 1]}" for stage, count in sorted(Counter(stages.values()).items())]
+    sentence = f"Proofs cover {len(stages):,} of {counted(survivors, 'survivor')}"
+    return f"{sentence}: {', '.join(uses)}." if uses else f"{sentence}."
 
 
 def _round_down(looseness: float) -> str:
