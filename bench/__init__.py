@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from bench.speed.report import measure_speed
     from bench.sweep.sweeping import run_sweep
     from bench.sweep.versus import versus
+    from bench.training.engm import engm
     from bench.training.flow import train
 
 __version__ = "0.3.0"
@@ -25,6 +26,7 @@ __all__ = [
     "UsageError",
     "attack",
     "compare",
+    "engm",
     "evaluate",
     "evaluate_all",
     "evaluate_checkpoint",
@@ -41,6 +43,7 @@ _HOMES = {
     "Result": "records.result",
     "attack": "evaluation.tensors",
     "compare": "leaderboards.comparing",
+    "engm": "training.engm",
     "evaluate": "evaluation.flow",
     "evaluate_all": "evaluation.many",
     "evaluate_checkpoint": "evaluation.flow",
