@@ -5,7 +5,8 @@ import re
 from bench.errors import ModelError
 from bench.wording import did_you_mean
 
-SMALL_NETWORKS = ("small-cnn", "fc-a", "fc-b", "cnn-a", "cnn-b")  # Each is a function in `small_networks.py`.
+# Each of these is a function in `small_networks.py`.
+SMALL_NETWORKS = ("small-cnn", "patch-cnn", "fc-a", "fc-b", "cnn-a", "cnn-b")
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
 TABLE_NETWORK = "mlp"
 RAPID_CNN = re.compile(r"rapid-cnn(?:-([1-9]\d*))?")
