@@ -19,28 +19,28 @@ class Parameter:
     default: float | None
     parse: Parser
     meaning: str
-    worth_tuning: tuple[float, float] | None = None  # the lowest and highest value that a tuner tries
-    group: str = "method"  # the heading under which --help lists it
+    worth_tuning: tuple[float, float] | None = None  # A tuner tries values between these two.
+    group: str = "method"  # --help lists it under this heading.
 
 
 @dataclass(frozen=True)
 class Method:
     title: str
-    meaning: str = ""  # a few words that follow the title on a leaderboard
+    meaning: str = ""  # These few words follow the title on a leaderboard.
     parameters: tuple[Parameter, ...] = ()
     # The name of a function in `training/losses.py`. It is given those of the parameters that it names as keywords.
     loss: str = "adversarial_loss"
-    views: int = 1  # how many times the loss puts each example through the model
-    attack: str | None = "cross-entropy"  # the name of its PGD in `training/inner.py`
+    views: int = 1  # The loss puts each example through the model this many times.
+    attack: str | None = "cross-entropy"  # This names its PGD in `training/inner.py`.
     curriculum: Literal["ft", "nft"] | None = None
 
 
 @dataclass(frozen=True)
 class OuterOptimizer:
     title: str
-    meaning: str = ""  # a few words that follow the title on a leaderboard
+    meaning: str = ""  # These few words follow the title on a leaderboard.
     parameters: tuple[Parameter, ...] = ()
-    clips: bool = False  # whether it bounds each example's gradient
+    clips: bool = False  # If true, it bounds each example's gradient.
 
 
 def _even(value: Any) -> int:

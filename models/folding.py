@@ -86,7 +86,7 @@ class FoldedCopy(nn.Module):
             network.set_submodule(head, _FullPrecision(layers[head]))
         self.network: nn.Module = network
         self.speed_ups: tuple[str, ...] = (_PRECISIONS[dtype], *(["folded"] if folds else []))
-        self._original, self._state = (model,), python_state(model)  # in a tuple, or it would become a submodule
+        self._original, self._state = (model,), python_state(model)  # The tuple keeps it from being a submodule.
         self.released, self._tried = False, False
         self.refresh()
 

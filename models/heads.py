@@ -91,7 +91,7 @@ class _LastWeights(TorchDispatchMode):
         self._parameters_in: dict[int, set[Tensor]] = {}
         for parameter in network.parameters():
             self._parameters_in.setdefault(_address(parameter), set()).add(parameter)
-        self._kept_alive: list[Tensor] = []  # so that no address is used twice
+        self._kept_alive: list[Tensor] = []  # While they live, no address is used twice.
 
     def met_by(self, tensor: Tensor) -> set[Tensor]:
         return self._weights_last_met.get(_address(tensor), set())

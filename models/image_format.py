@@ -23,8 +23,8 @@ class ImageFormat:
     interpolation: str = "bilinear"
     # As in timm, "center" fits the shorter side, "squash" both and "border" the longer. "crop" does not resize.
     crop_mode: str = "center"
-    border: tuple[float, ...] = (0.0, 0.0, 0.0)  # the colour of the padding
-    processor: str | None = None  # the JSON of a transformers image processor, which then does all the work
+    border: tuple[float, ...] = (0.0, 0.0, 0.0)  # The padding has this colour.
+    processor: str | None = None  # If this holds the JSON of a transformers image processor, that does all the work.
     # timm publishes the accuracy of some models at another side or crop than they were trained at.
     test_side: int | None = field(default=None, compare=False)
     test_crop_fraction: float = field(default=1.0, compare=False)

@@ -18,7 +18,7 @@ from bench.wording import dimensions
 
 _WIDE, _TALL = (400, 300), (300, 400)
 _ORANGE = (250, 120, 10)  # Its channels differ, so that a swap of two shows.
-_DECIMALS = 7  # about as many as fp32 holds
+_DECIMALS = 7  # fp32 holds about this many.
 
 
 def import_transformers() -> Any:

@@ -51,7 +51,7 @@ def fresh_torchvision_network(name: str, shape: tuple[int, ...], classes: int) -
 def open_timm_model(name: str) -> ModelSource:
     import timm
 
-    names_a_place = ":" in name  # as timm's `hf-hub:` and `local-dir:` do
+    names_a_place = ":" in name  # timm's `hf-hub:` and `local-dir:` do.
     if not names_a_place:
         name = _known_name(name)
     network = _pretrained(name)

@@ -10,7 +10,7 @@ from bench.models.image_format import ImageFormat
 from bench.models.normalization import Normalization
 from bench.records.run import Card
 
-Images = Callable[[], Tensor]  # gives a few of the data's images, if they are wanted
+Images = Callable[[], Tensor]  # It gives a few of the data's images, if they are wanted.
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class ModelSource:
     card: Card | None = None
     normalization: Normalization | None = None  # None means unknown, and NONE that it needs none.
     image_format: ImageFormat | None = None
-    norm: str | None = None  # against which a zoo model was trained
+    norm: str | None = None  # A zoo model was trained against this norm.
     notices: list[str] = field(default_factory=list)  # Building may add more.
-    code_sha256: str | None = None  # of the user's code, or of the program, that defines the network
-    class_names: list[str] | None = None  # by label
+    code_sha256: str | None = None  # This hashes the user's code, or the program, that defines the network.
+    class_names: list[str] | None = None  # They are in the order of the labels.
     arch_was_named: bool = False  # The user gave --arch for a checkpoint that names its network itself.
     trained: bool = True
     expects_unit_range: bool = False  # It is one of our architectures with fresh weights, made for inputs in [0, 1].
-    pretrained: bool = False  # by timm or on Hugging Face's hub
+    pretrained: bool = False  # Its weights come from timm or from Hugging Face's hub.
     has_head: bool = True  # A backbone alone can be fine-tuned, but not evaluated.
 
     def __post_init__(self) -> None:

@@ -87,13 +87,13 @@ def parse_normalization(text: str, *, for_pixels: bool = True) -> Normalization:
 class Calling:
     """How to get logits from a network, as probing it has shown."""
 
-    name: str = ""  # for messages
-    place: str | None = None  # of the logits among its outputs; None for the first
+    name: str = ""  # Messages call the network by this name.
+    place: str | None = None  # This says which of its outputs holds the logits. None means the first.
     place_in_training: str | None = None
-    sigmoid: bool = False  # its one output is a probability
-    needs_gradients: bool = False  # it differentiates inside its forward pass
-    needs_two: bool = False  # it fails on a batch of one
-    masks_classes: bool = False  # it rules out some classes with logits such as −inf
+    sigmoid: bool = False  # Its one output is a probability.
+    needs_gradients: bool = False  # It differentiates inside its forward pass.
+    needs_two: bool = False  # It fails on a batch of one.
+    masks_classes: bool = False  # It rules out some classes with logits such as −inf.
 
 
 class Normalized(nn.Module):
@@ -110,7 +110,7 @@ class Normalized(nn.Module):
         self.shifts = normalization != NONE
         if self.shifts:
             device = next((parameter.device for parameter in network.parameters()), None)
-            shape = (-1, 1, 1) if len(normalization.mean) > 1 else (1,)  # a single value also suits flat inputs
+            shape = (-1, 1, 1) if len(normalization.mean) > 1 else (1,)  # A single value also suits flat inputs.
             self.register_buffer("mean", torch.tensor(normalization.mean, device=device).view(shape))
             self.register_buffer("std", torch.tensor(normalization.std, device=device).view(shape))
 

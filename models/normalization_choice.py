@@ -10,7 +10,7 @@ from bench.wording import dimensions
 
 _BY_CHANNELS = {3: ("cifar10", "cifar10-narrow", "cifar100", "imagenet", "half"), 1: ("mnist", "half")}
 _BATCH_SIZE, _IMAGES_IN_A_ROUND = 50, 100
-_SIGNIFICANCE = 0.003  # three standard errors
+_SIGNIFICANCE = 0.003  # This is three standard errors.
 # Too much contrast can make an underfitted model, as any robust one is, truly more accurate by a few points.
 _MARGIN, _MARGIN_WITH_MORE_CONTRAST = 0.01, 0.05
 

@@ -71,7 +71,7 @@ def tensors_in(output: Any, place: str = "", depth: int = 3) -> dict[str, Tensor
 
 def as_rows(logits: Tensor, x: Tensor, sigmoid: bool = False) -> Tensor:
     """Undo a final squeeze, and give a single output, which speaks for class 1, a column for class 0."""
-    if logits.dtype in (torch.float16, torch.bfloat16):  # from autocast inside the network
+    if logits.dtype in (torch.float16, torch.bfloat16):  # The network uses autocast inside.
         logits = logits.float()
     if logits.ndim < 2 and (x.shape[0] == 1 or logits.numel() == x.shape[0]):
         logits = logits.reshape(x.shape[0], -1)

@@ -60,9 +60,9 @@ def recognise(weights: Weights) -> str | None:
     bottleneck = "layer1.0.conv3.weight" in shapes
     fitting = [name for name, known in RESNET_BLOCKS.items() if known == blocks and bottleneck == (name == "resnet50")]
     name = fitting[0] if fitting else None
-    if name and shapes.get("conv1.weight", ())[2:] == (7, 7):  # torchvision's, whose keys timm shares
+    if name and shapes.get("conv1.weight", ())[2:] == (7, 7):  # It is torchvision's, whose keys timm shares.
         return f"timm:{name}"
-    if name == "resnet18" and shapes.get("layer2.0.bn1.weight") == (64,):  # normalises before it widens
+    if name == "resnet18" and shapes.get("layer2.0.bn1.weight") == (64,):  # It normalises before it widens.
         return "preact-resnet18" if any(key.startswith("bn.") for key in shapes) else "preact-resnet18-nobn"
     return name
 

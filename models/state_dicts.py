@@ -13,7 +13,7 @@ from bench.errors import ModelError
 from bench.models.normalization import Normalization
 from bench.wording import dimensions, listing
 
-Weights = dict[str, Any]  # tensors, and whatever a module keeps as its `_extra_state`
+Weights = dict[str, Any]  # It holds tensors, and whatever a module keeps as its `_extra_state`.
 
 _WRAPPERS = {"module", "_orig_mod"}  # DataParallel and torch.compile, at any depth
 _STATISTICS = [("new_mean", "new_std"), ("mean", "std"), ("mu", "sigma"), ("_mean", "_std"), ("means", "stds")]
@@ -69,7 +69,7 @@ def split_normalization(weights: Weights) -> tuple[Normalization | None, Weights
     if len(pairs) != 1:
         return None, weights
     mean, std = (weights[key].detach().float().flatten() for key in pairs[0])
-    if mean.max() > 1 and std.min() > 1:  # stored for pixels up to 255
+    if mean.max() > 1 and std.min() > 1:  # They were stored for pixels up to 255.
         mean, std = mean / 255, std / 255
     rest = {key: tensor for key, tensor in weights.items() if key not in pairs[0]}
     return Normalization(_shortest(mean), _shortest(std)), rest
@@ -98,7 +98,7 @@ def load_weights(network: nn.Module, weights: Weights) -> None:
     problems = {"missing": missing, "extra": extra, "wrong shape": misshapen, "tied, but not in the file": untied}
     if any(problems.values()):
         raise ModelError(unfitting_keys(problems))
-    network.load_state_dict(state | {key: theirs for key, _, theirs in pairs})  # which gives lazy layers their shapes
+    network.load_state_dict(state | {key: theirs for key, _, theirs in pairs})  # Lazy layers get their shapes here.
 
 
 def unfitting_keys(problems: dict[str, list[str]]) -> str:

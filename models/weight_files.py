@@ -30,7 +30,7 @@ from bench.records.weight_folders import weight_files
 from bench.wording import cause, did_you_mean, listing
 
 _TOP = "."
-_DEEPEST_DICT, _DEEPEST_LIST = 4, 2  # levels of nesting in which weights are looked for
+_DEEPEST_DICT, _DEEPEST_LIST = 4, 2  # Weights are looked for down to these levels of nesting.
 _PREFERRED = ("state_dict", "model", "model_state_dict", "net", "best", "state_dict_ema", "model_ema")
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _WEIGHTS_ALONE = "re-save it with torch.save(model.state_dict(), FILE)"
@@ -222,7 +222,7 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def _is_safetensors(head: bytes) -> bool:
-    return head[4:9] == b"\0\0\0\0{"  # the header's length in eight bytes, then its JSON
+    return head[4:9] == b"\0\0\0\0{"  # Eight bytes give the header's length, and its JSON follows.
 
 
 def program_kind(path: Path) -> str | None:

@@ -32,7 +32,7 @@ class Contexts(nn.Module):
         self.settings, self.examples, self.classes = settings, examples, classes
         self.updates_per_epoch, self.cluster, self.device = updates_per_epoch, cluster, device
         self.state: dict[str, Any] = {}
-        self.batch = torch.arange(settings.batch_size, device=device)  # the indices of the next update's examples
+        self.batch = torch.arange(settings.batch_size, device=device)  # It indexes the next update's examples.
         self._seen: list[Tensor] = []
 
     def begin(self, update: int, batch_size: int, threat: Threat) -> None:

@@ -21,7 +21,7 @@ class Effects:
 
     def __init__(self, threat: Threat, device: torch.device) -> None:
         self._threat = threat
-        self.sums = torch.zeros(len(_KEYS), 2, device=device)  # for each key, a numerator and a denominator
+        self.sums = torch.zeros(len(_KEYS), 2, device=device)  # Each key has a numerator and a denominator.
         self._simplification, self._perturbation = self.sums
 
     def add_simplification(self, x: Tensor, simple: Tensor) -> None:

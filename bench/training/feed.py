@@ -30,7 +30,7 @@ from bench.training.settings import TrainSettings
 
 _MOST_WORKERS = 8
 _FEWEST_BATCHES_PER_WORKER = 4
-_BATCHES_IN_FLIGHT = 4  # for each worker
+_BATCHES_IN_FLIGHT = 4  # Each worker prepares this many ahead.
 _SAMPLE_SIZE = 8
 
 
@@ -68,7 +68,7 @@ class Feed:
         whole, count = self.dataset.train, settings.train_size
         examples = whole.select(torch.arange(len(whole))[:count]) if self._first_examples else whole.part(count)
         self.__dict__.pop("digest", None)
-        self.classes = self.dataset.classes  # a soft label's length; a network may have more outputs
+        self.classes = self.dataset.classes  # A soft label has this length. A network may have more outputs.
         self.warning = None if settings.range else narrow_range(examples)
         self.layout = named_layout(settings.layout or "", self.dataset, examples.shape)
         limits = limits_of(settings, self.dataset, device)

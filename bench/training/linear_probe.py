@@ -20,7 +20,7 @@ from bench.training.feed import Feed
 _MOST_EXAMPLES = 10_000
 _MOST_ITERATIONS = 200
 _ABSENT_CLASS_LOGIT = -20.0
-_ROUNDING = 0.02  # as a share of the largest logit; a GPU may compute with ten bits
+_ROUNDING = 0.02  # This is a share of the largest logit. A GPU may compute with ten bits.
 # A trained head, which may be a robust one, gives way only to a probe that is surely this much more accurate.
 _LEAD, _SIGNIFICANCE = 0.05, 0.01
 
@@ -95,7 +95,7 @@ def _probe_for(
             batches.append(torch.cat([by_layer[layer] for layer in layers], 1).cpu())
             answers.append(logits.argmax(1).cpu())
             advance(len(indices))
-    features, labels = torch.cat(batches), feed.labels.cpu()[chosen]  # with --label-noise applied
+    features, labels = torch.cat(batches), feed.labels.cpu()[chosen]  # These labels have --label-noise applied.
     has_bias = all(layer.bias is not None for layer in layers)
 
     def fit(rows: slice) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from bench.plugins.naming import Plugin, is_own
 from bench.settings import name_or_plugin, number, spelled, text
 from bench.threats import norm_name
 
-AUGMENTATIONS = ("resized-crop", "randaugment", "crop", "flip", "light", "mixup", "cutmix")  # in the order they apply
+AUGMENTATIONS = ("resized-crop", "randaugment", "crop", "flip", "light", "mixup", "cutmix")  # They apply in this order.
 _Item = TypeVar("_Item")
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -39,12 +38,6 @@ from bench.training.validation import collapse_in, may_collapse, more_steps, val
 _SECONDS_BETWEEN_PLOTS = 30
 _MOST_SIMPLIFIED_SHEETS = 12
 _USE_MORE_STEPS = "Train with more attack steps (--steps), or at a smaller radius."
-
-
-def train(*arguments: Any, **given: Any) -> Any:
-    from bench.training import flow
-
-    return flow.train(*arguments, **given)
 
 
 class Loop:

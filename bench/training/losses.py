@@ -33,7 +33,7 @@ def mart_loss(
     clean, adversarial = model(x).log_softmax(1), model(x_adv).log_softmax(1)
     top = adversarial.exp().topk(2)
     is_top = torch.arange(adversarial.shape[1], device=y.device) == top.indices[:, :1]
-    rivals = torch.where(is_top, top.values[:, 1:], top.values[:, :1])  # each class's rival, were it the label
+    rivals = torch.where(is_top, top.values[:, 1:], top.values[:, :1])  # Each class has a rival if it is the label.
     boosted = _cross_entropy(adversarial, y, label_smoothing) - _at_label(torch.log(1.0001 - rivals), y)
     doubt: Tensor = 1 - _at_label(clean.exp(), y)
     return boosted + kl_weight * _divergence(clean, adversarial) * doubt

@@ -36,9 +36,9 @@ class Tunable:
     default: float
     low: float
     high: float
-    log: bool  # whether to search it on a logarithmic scale
-    whole: bool  # whether it takes only whole numbers
-    grows: bool = False  # whether a search may go beyond its ends
+    log: bool  # If true, it is searched on a logarithmic scale.
+    whole: bool  # If true, it takes only whole numbers.
+    grows: bool = False  # If true, a search may go beyond its ends.
 
 
 def tunable(settings: TrainSettings) -> dict[str, Tunable]:

@@ -224,7 +224,7 @@ def _with_recipe_for_trainer(settings: TrainSettings, typed: list[str]) -> Train
 
 
 def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
-    """Of several norms and their radii, keep the first in the table's order. The rest become `other_threats`."""
+    """Keep the norm that comes first in the table, with its radius. Any others become `other_threats`."""
     about = parse_settings(TrainSettings, {key: values.get(key) for key in _DECIDING_THE_RADIUS})
     if not isinstance(about.norm, Listed):
         return values
