@@ -25,9 +25,11 @@ def run(args: Namespace) -> int:
     given = given_settings(args, TrainSettings)
     with reporting() as progress:
         trained = train(args.out, progress=progress, config=args.config, preset=args.preset, **given)
-    best = trained.history[trained.best_epoch - 1]
+    best = trained.best
     robust = f" and {best['val_robust']:.1f}% {trained.validation_attack}" if trained.attacked else ""
     which = f"Best epoch: {trained.best_epoch}, with" if trained.chose_an_epoch else "The returned model has"
+    if trained.best_epoch == 0:
+        which = "No epoch clearly beat the starting weights, so they stay the best, with"
     output_console(args.json).print(
         f"{which} {best['val_clean']:.1f}% clean{robust} "
         f"on the validation images.\nNext: bench eval {shlex.quote(str(trained.folder))}",

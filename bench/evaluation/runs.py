@@ -33,7 +33,7 @@ def finished_run(path: Path) -> Run | None:
 
 
 def best_epoch(run: Run, best: ModelSource) -> int:
-    if not (best.card and best.card.training and best.card.training.epoch):
+    if not (best.card and best.card.training) or best.card.training.epoch is None:
         raise UsageError(f"{run.checkpoint('best')} was not written by bench train. Give that file, not its folder.")
     return best.card.training.epoch
 

@@ -46,10 +46,17 @@ from bench.training.settings import (
 class Trained:
     folder: Path
     history: History
-    best_epoch: int
+    best_epoch: int  # It is 0 if no epoch beat the linear probe that the run started from.
     attacked: bool = True  # If not, the history has no `val_robust`
     validation_attack: str = "PGD-10"
     chose_an_epoch: bool = True  # A user's own loop returns one model, so there is none to choose.
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The history's entry for the best weights."""
+        if self.best_epoch == 0:
+            return {"epoch": 0, "val_clean": self.history[0]["val_start"]}
+        return self.history[self.best_epoch - 1]
 
 
 def train(
@@ -97,7 +104,8 @@ def train_run(
             raise UsageError("A --trainer runs in one process. Start it without torchrun.")
         stack.enter_context(cluster.owning(run.folder))
         history = finish()
-    best = best_epoch(history) or len(history)
+    if (best := best_epoch(history)) is None:
+        best = len(history)
     return Trained(run.folder, history, best, bool(settings.eps), settings.validation_attack(), not settings.trainer)
 
 

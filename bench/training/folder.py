@@ -111,12 +111,18 @@ def _remember_consent(run: Run, settings: TrainSettings, arch: str | None, confi
 
 
 def best_epoch(history: History, prefix: str = "") -> int | None:
-    """Choose by robust validation accuracy, then by clean accuracy, and then the later epoch."""
+    """Choose by robust validation accuracy, then by clean accuracy, and then the later epoch.
+
+    If the run's starting weights were validated too, and no epoch has clearly beaten them, they are the best: epoch 0.
+    """
 
     def merit(entry: dict[str, float]) -> tuple[float, ...]:
         return entry.get(f"{prefix}val_robust", 0), entry[f"{prefix}val_clean"], entry["epoch"]
 
     best = max((entry for entry in history if entry["eligible"]), key=merit, default=None)
+    to_beat = history[0].get("val_to_beat") if history else None
+    if to_beat is not None and (not best or best[f"{prefix}val_clean"] <= to_beat):
+        return 0
     return int(best["epoch"]) if best else None
 
 
@@ -129,7 +135,10 @@ def publish(
     history: History,
     keep_every: int | None,
 ) -> None:
-    """Write what follows from the resume state of the epoch just ended. Doing it twice changes nothing."""
+    """Write what follows from the resume state of the epoch just ended. Doing it twice changes nothing.
+
+    Before the first epoch, it only stores the starting weights as the best so far.
+    """
     epoch = len(history)
     arch = with_paths(card.arch, partial(portable, run=run.folder))
     card = replace(card, arch=arch, training=replace(config, epoch=epoch))
@@ -139,9 +148,11 @@ def publish(
         with averaged.swapped_in() if averaged else nullcontext():
             logits = sample_logits(network, card, next(network.parameters()).device) if plugin_in(arch) else None
             content = checkpoint_bytes(network, replace(card, logits=logits))
-        write_file(run.checkpoint(f"last{suffix}"), content)
-        if best_epoch(history, prefix) == epoch:
+        if history:
+            write_file(run.checkpoint(f"last{suffix}"), content)
+        if not history or best_epoch(history, prefix) == epoch:
             write_file(run.checkpoint(f"best{suffix}"), content)
-        if keep_every and epoch % keep_every == 0 and not suffix:
+        if history and keep_every and epoch % keep_every == 0 and not suffix:
             write_file(run.kept_checkpoint(epoch), content)
-    run.write_history(history)
+    if history:
+        run.write_history(history)

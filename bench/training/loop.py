@@ -37,6 +37,7 @@ from bench.training.validation import collapse_in, may_collapse, more_steps, val
 
 _SECONDS_BETWEEN_PLOTS = 30
 _MOST_SIMPLIFIED_SHEETS = 12
+_LUCKY_EXAMPLES = 1.5  # Some epoch often leads by one validation example, by chance. It takes two to beat a probe.
 _USE_MORE_STEPS = "Train with more attack steps (--steps), or at a smaller radius."
 
 
@@ -114,12 +115,16 @@ class Loop:
         if history:
             self.progress.note(f"In {run.folder}, {len(history)} of {settings.epochs} epochs are done.")
             self.cluster.by_leader(write_files)
+        start = {} if history else self._start_as_candidate()
+        if start:
+            self.cluster.by_leader(write_files)
 
         plotted = time.monotonic()
         with self.progress.task("train", settings.epochs * self.updates, len(history) * self.updates) as advance:
             for epoch in range(len(history) + 1, settings.epochs + 1):
                 with self._recording_divergence(epoch):
                     history.append(self._epoch_without_collapse(epoch, history, advance))
+                history[0] |= start
                 if epoch == settings.epochs:
                     for sentence in idle_parts(settings, history):
                         self._warn(sentence)
@@ -135,6 +140,16 @@ class Loop:
                     plotted = time.monotonic()
         self._plot(history)
         return history
+
+    def _start_as_candidate(self) -> dict[str, float]:
+        """Validate a run that starts from a linear probe. On little data, fine-tuning often makes it worse.
+
+        A probe is not robust, so it is no candidate where there is an adversary.
+        """
+        if self.settings.init_head != "probe" or self.settings.eps:
+            return {}
+        accuracy = self._validated(with_one_step=False)["val_clean"]
+        return {"val_start": accuracy, "val_to_beat": accuracy + 100 * _LUCKY_EXAMPLES / len(self.feed.validation)}
 
     @contextmanager
     def _recording_divergence(self, epoch: int) -> Iterator[None]:

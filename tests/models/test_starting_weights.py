@@ -78,6 +78,19 @@ def test_fine_tuning_starts_from_a_logistic_regression_on_the_training_features(
     assert np.abs(found.numpy() - expected).max() < 0.03
 
 
+@pytest.mark.parametrize(("lead", "best_epoch"), [(1, 0), (2, 2)])
+def test_the_probe_stays_the_best_until_an_epoch_leads_by_two_examples(lead, best_epoch, monkeypatch):
+    first = network_after("pretrained", arch="net.py:plain")
+    scores = iter([80, 70, 80 + 5 * lead])  # Each of the 20 validation examples is worth five points.
+    monkeypatch.setattr("bench.training.loop.validate", lambda *_: {"val_clean": next(scores)})
+    given = {"init": "pretrained", "preset": "fine-tune", "augment": "none", "data": "data.npz", "eps": 0, "epochs": 2}
+    trained = bench.train("tuned", **given)
+    assert trained.best_epoch == bench.train("tuned", **given).best_epoch == best_epoch
+    assert trained.best["val_clean"] == (90 if best_epoch else 80)
+    assert torch.equal(bench.load("tuned").network[1].weight, first[1].weight) == (best_epoch == 0)
+    assert bench.evaluate_checkpoint("tuned", n=10).training.epoch == best_epoch
+
+
 def test_a_head_that_knows_the_classes_is_kept():
     trained = network_after("trained", arch="net.py:plain", optimizer="adam", lr=0.02, epochs=4, batch_size=16)
     tuned = network_after("tuned", init="trained", preset="fine-tune", augment="none")
