@@ -28,6 +28,7 @@ _RADII = {"l2": 128 / 255, "linf": 8 / 255}  # Release 0.1.0 used these whatever
 _EVERY_PRESET = {"val_size": None, "nft_labels": False, "val_share": None, "nft_weight_decay": None}
 _SMALL_PRESET = {"optimizer": "adam", "schedule": "constant", "batch_size": 32, "weight_decay": 0, "epochs": 200}
 _RESNET_PRESET = {"optimizer": "sgd", "schedule": "cosine", "lr": 0.1, "weight_decay": 5e-4, "epochs": 250}
+_ONE_RAPID_EPOCH = {"arch": "rapid-cnn-12", "augment": "light", "lr": 0.03, "weight_decay": 0.15}  # In release 0.2.0.
 _PRETRAINED_SHAPE = (3, 224, 224)  # Release 0.2.0 chose a pretrained model's radius for this size, whatever its own.
 _SAMPLED_FILES, _SAMPLED_BYTES = 2048, 200_000_000  # Release 0.2.0 hashed this much of a folder of images.
 
@@ -150,6 +151,8 @@ def former_defaults(configs: Iterable[StoredRun], norm: str, preset: str | None)
         recipe = _EVERY_PRESET | (_RESNET_PRESET if "resnet18" in preset.lower() else _SMALL_PRESET)
         return recipe if first else {}
     former = _used_by(first, {"eps": _RADII.get(norm), "ft_rate": 0.01})
+    if preset and preset.strip().lower() == "rapid" and all(run.settings["arch"] != "patch-cnn" for run in runs):
+        former |= _used_by([run.settings for run in runs if _is_one_rapid_epoch(run.settings)], _ONE_RAPID_EPOCH)
     if any(str(settings["init"]).startswith("timm:") for settings in first):
         former["preset"] = "none"
     fine_tuned = [run.settings for run in runs if run.settings.get("init") and "init_head" not in run.settings]
@@ -157,6 +160,10 @@ def former_defaults(configs: Iterable[StoredRun], norm: str, preset: str | None)
         former["init_head"] = "plain"
     pretrained = [settings for settings in fine_tuned if settings["init"].lower().startswith(_HUBS)]
     return _used_by(pretrained, {"eps": make_threat(norm, values=math.prod(_PRETRAINED_SHAPE)).eps}) | former
+
+
+def _is_one_rapid_epoch(settings: Mapping[str, Any]) -> bool:
+    return bool(settings["epochs"] == 1 and settings["arch"] == _ONE_RAPID_EPOCH["arch"])
 
 
 def _used_by(runs: list[Mapping[str, Any]], defaults: dict[str, Any]) -> dict[str, Any]:
