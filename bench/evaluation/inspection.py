@@ -104,6 +104,8 @@ class Inspection:
         """Hold PGD-20 against the stronger attacks that ran, or against a short search on a few of its survivors."""
         target, pgd20 = self._target, outcomes["pgd20"]
         if stronger := [key for key in outcomes if attack_of(key).strength > attack_of("pgd20").strength]:
+            if target.threat.has_search:  # It is expected to find far more, and the figure already counts that.
+                return {}
             compared = pgd20.first(max(len(outcomes[key]) for key in stronger))
             broken = compared.count - best_known.first(len(compared)).count
             return checks.check_undercut(target.threat, compared.percent, compared.count, broken)

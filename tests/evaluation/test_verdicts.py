@@ -204,7 +204,7 @@ def test_a_threat_that_autoattack_lacks_gets_our_attacks_and_a_note(monkeypatch)
     x, y = examples(model)
     result = bench.evaluate(model, x, y, norm="unknown", eps=EPS["l2"])
     assert result.outcomes["pgd20"] == result.outcomes["fast"] == exactly_robust(model, x, y, "l2")
-    assert "autoattack" not in result.outcomes and "no ℓ? version" in result.notes["autoattack"][0]
+    assert "autoattack" not in result.outcomes and "no version for ℓ?" in result.notes["autoattack"][0]
 
 
 def test_a_radius_of_zero_reports_no_attack():
