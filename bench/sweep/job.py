@@ -99,7 +99,7 @@ def _train_and_evaluate(job: Job, threads: int | None, progress: Logged) -> None
             cell.mark_trained(inputs, None)
             progress.enter("diverged", error=str(error))
             return
-        best = trained.history[trained.best_epoch - 1]
+        best = trained.best
         cell.mark_trained(inputs, [best.get("val_robust", best["val_clean"]), best["val_clean"]])
     if not job.evaluates:
         progress.enter("trained")
