@@ -12,6 +12,7 @@ from zlib import crc32
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import torch
@@ -24,6 +25,9 @@ from tests.manual.pages import PAGES, ROOT, blocks, definitions
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 NETS = """
 from bench.models.registry import build_network
+
+def risk():
+    return build_network("mlp", (4,), 2)
 
 def resnet2b():
     return build_network("small-cnn", (3, 32, 32), 10)
@@ -135,9 +139,22 @@ def other_weights(path, store=None):
     torch.save(weights | {last: weights[last] + 0.01 * torch.randn_like(weights[last])}, path)
 
 
+def patients(seed):
+    generator = np.random.default_rng(seed)
+    numbers = {"age": generator.integers(20, 80, 200), "glucose": generator.uniform(60, 160, 200)}
+    table = pd.DataFrame(numbers).assign(sex=generator.choice(["female", "male"], 200))
+    return table.assign(outcome=np.where(table.glucose > 110, "ill", "well"))
+
+
+def audio(path):
+    x, y = np.random.default_rng(0).uniform(-1, 1, (60, 100)), np.arange(60) % 2
+    np.savez(path, x_train=x[:50], y_train=y[:50], x_test=x[50:], y_test=y[50:])
+
+
 MAKERS = {
     **dict.fromkeys(["a.pt", "b.pt", "c.pt"], other_weights),
     "CIFAR-10-C": corruptions,
+    "audio.npz": audio,
     "camelyon": lambda folder: class_folders(folder, "train", "test", "test_ood"),
     "cifar10.npz": arrays,
     "ck": outside_checkpoints,
@@ -148,6 +165,9 @@ MAKERS = {
     "mine.npz": lambda path: arrays(path, 200, 50),
     "model.pt": bare_weights,
     "nets.py": lambda path: path.write_text(NETS),
+    "new_patients.xlsx": lambda path: patients(1).to_excel(path, index=False),
+    "patients.csv": lambda path: patients(0).to_csv(path, index=False),
+    "risk.pt": lambda path: torch.save(build_network("mlp", (4,), 2).state_dict(), path),
     "runs": runs,
     "test.parquet": parquet,
 }
@@ -173,7 +193,9 @@ def provide(command, store):
 def _provide_path(path, command, store):
     if path.exists():
         return
-    if path.parts[0] == "runs":
+    if path == Path("runs/patients"):
+        bench.train(path, data=made("patients.csv", store), label_column="outcome", epochs=1, plain=True)
+    elif path.parts[0] == "runs":
         known = [run for run in made("runs", store).iterdir() if len(path.parts) == 1 or fnmatch(run.name, path.name)]
         for run in known:
             shutil.copytree(run, Path("runs", run.name))
