@@ -46,7 +46,7 @@ def test_more_trials_leave_less_headroom_and_it_covers_what_is_really_left():
         spend({"at": tuning}, [], budget, lambda *trial: real_surface(*trial) + random.normal(0, 0.4))
         found.append(tuning.fit.headroom)
         assert top - real_surface("at", tuning.best) < tuning.fit.headroom
-    assert found[0] > 2 and max(found[1:]) < 1
+    assert found[0] > 2 > found[1] > found[2]
 
 
 def test_rivals_get_equal_budgets_and_try_each_others_best():
