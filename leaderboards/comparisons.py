@@ -91,6 +91,11 @@ class Comparison:
         return next(lacking, "") if self.planned_as else ""
 
     @property
+    def variant(self) -> str:
+        """Name the row of an ablation without its method, as in "without share"."""
+        return self.side_names[0].removeprefix(f"{self.as_asked[1]} ")
+
+    @property
     def exploratory(self) -> bool:
         is_only_question = self.alone and not self.study.planned and not self.study.earlier_attempts
         return not self.planned and not is_only_question
@@ -345,8 +350,8 @@ class Comparison:
         """Return whether the more robust side has clearly less clean accuracy."""
         return (self.verdict == BETTER and self.clean.high < 0) or (self.verdict == WORSE and self.clean.low > 0)
 
-    def caveats(self) -> Iterator[str]:
-        """Yield the clauses without which the verdict would mislead."""
+    def caveats(self, *, with_settings: bool = True) -> Iterator[str]:
+        """Yield the clauses without which the verdict would mislead, perhaps without the tuned and fixed values."""
         if self.attack != CLEAN and self.costs_clean_accuracy:
             payer = f"{self.name} pays for it" if self.verdict == BETTER else f"{self.baseline} pays for its lead"
             yield f"{payer} with {abs(self.clean.mean):.2f} points of clean accuracy"
@@ -356,7 +361,7 @@ class Comparison:
             if side.lost:
                 share = f"{len(side.lost)} of the {len(side.lost) + len(side.checkpoints)} seeds"
                 yield f"the figures leave out {share} of {side.name}, which diverged or failed"
-        yield from remarks_on_terms(self.row, self.control)
+        yield from remarks_on_terms(self.row, self.control, with_settings=with_settings)
 
     def to_dict(self) -> dict[str, Any]:
         rows = (self.row, self.control)

@@ -28,7 +28,7 @@ def _conclusion(pairs: Sequence[Comparison]) -> str:
     name, rival = first.side_names
     verdicts = [pair.verdict for pair in pairs]
     if first.lacked_part:  # In an ablation, the gain in question is the full method's.
-        name, rival = rival, name
+        name, rival = rival, f"itself {first.variant}" if first.variant != name else name
         verdicts = [_MIRRORED.get(verdict, verdict) for verdict in verdicts]
     where: dict[str, list[str]] = {}
     for verdict, place in zip(verdicts, places, strict=True):

@@ -28,7 +28,7 @@ def confounders(row: Row, control: Row) -> list[str]:
     return sorted(things) if len(things) + algorithms_differ > 1 else []
 
 
-def remarks_on_terms(row: Row, control: Row) -> Iterator[str]:
+def remarks_on_terms(row: Row, control: Row, *, with_settings: bool = True) -> Iterator[str]:
     """Yield the clauses without which a verdict on these two recipes would mislead."""
     if not (row.runs and control.runs):
         return
@@ -41,13 +41,19 @@ def remarks_on_terms(row: Row, control: Row) -> Iterator[str]:
     for side in (row, control):
         if _has_own_loop(side) and not side.passes:
             yield f"the training passes of {side.name} could not be counted"
+    if with_settings:
+        yield from _remarks_on_settings(row, control)
+    for phrases, whom in _by_side(row, control, [_untuned(row), _untuned(control)], "either side"):
+        yield f"{joined(phrases)} {_was(phrases)} not tuned for {whom}"
+
+
+def _remarks_on_settings(row: Row, control: Row) -> Iterator[str]:
+    for side in (row, control):
         if chosen := _tuned_parameters(side):
             yield f"tuning gave {side.name} {joined(chosen)}"
     fixed = [assignments(fixed_settings(side)) for side in (row, control)]
     for phrases, whom in _by_side(row, control, fixed, "both sides"):
         yield f"{joined(phrases)} {_was(phrases)} fixed for {whom}"
-    for phrases, whom in _by_side(row, control, [_untuned(row), _untuned(control)], "either side"):
-        yield f"{joined(phrases)} {_was(phrases)} not tuned for {whom}"
 
 
 def fixed_settings(row: Row) -> Settings:

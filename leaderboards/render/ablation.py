@@ -26,7 +26,7 @@ def _table(pairs: Sequence[Comparison]) -> Table:
     key, criterion = first.attack, first.control.criterion
     assert criterion
     rows = [first.control, *(pair.row for pair in pairs)]
-    names = ["Full method", *map(_what_changed, pairs)]
+    names = ["Full method", *(pair.variant for pair in pairs)]
     columns = [text_column("Row", list(map(with_dagger, names, rows)), names=True), *_tick_columns(pairs)]
     if len(set(seeds := [len(row.checkpoints) for row in rows])) > 1:
         columns.append(count_column("Seeds", seeds))
@@ -43,11 +43,6 @@ def _table(pairs: Sequence[Comparison]) -> Table:
     )
     title = f"Ablation of {first.side_names[1]}{where}"
     return Table(title, caption, columns, list(pair_notes(pairs)), [row.id for row in rows])
-
-
-def _what_changed(pair: Comparison) -> str:
-    """Shorten a name such as "mine.py:loss without share" to "without share"."""
-    return pair.side_names[0].removeprefix(f"{pair.as_asked[1]} ")
 
 
 def _tick_columns(pairs: Sequence[Comparison]) -> Iterator[Column]:

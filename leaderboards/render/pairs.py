@@ -10,6 +10,7 @@ from bench.leaderboards.differences import Difference
 from bench.leaderboards.render.cells import heading, short_names, with_dagger
 from bench.leaderboards.render.table import Cell, Column, Table, text_column
 from bench.leaderboards.rows import Row
+from bench.leaderboards.study import Study
 from bench.leaderboards.text import fixed, joined, signed
 from bench.wording import counted
 
@@ -27,7 +28,7 @@ def same_pairs(first: Sequence[Comparison], second: Sequence[Comparison]) -> boo
 def pair_names(board: Board, pairs: Sequence[Comparison]) -> list[str]:
     """Name each pair. A baseline that they all share is left out."""
     names, shared = short_names(board.rows), share_a_baseline(pairs)
-    return [with_dagger(names[pair.row] if shared else _both_names(pair, names), pair.row) for pair in pairs]
+    return [with_dagger(names[pair.row] if shared else both_names(pair, names), pair.row) for pair in pairs]
 
 
 def pairs_title(pairs: Sequence[Comparison]) -> str:
@@ -100,7 +101,7 @@ def _overfit_table(board: Board, pairs: Sequence[Comparison]) -> Table:
         f"Overfit (%) is the share of the chosen epoch's {heading(PGD)} accuracy that the last epoch has lost. "
         "The 95% intervals cover the choice of seeds and test examples.",
         [
-            text_column("Row", [_both_names(pair, names) for pair in pairs], names=True),
+            text_column("Row", [both_names(pair, names) for pair in pairs], names=True),
             level_column("First", firsts),
             level_column("Second", seconds),
             Column("Δ Overfit", [difference_cell(pair.overfit) for pair in pairs if pair.overfit]),
@@ -111,11 +112,11 @@ def _overfit_table(board: Board, pairs: Sequence[Comparison]) -> Table:
     )
 
 
-def _both_names(pair: Comparison, names: dict[Row, str]) -> str:
+def both_names(pair: Comparison, names: dict[Row, str]) -> str:
     row, control = pair.row, pair.control
     renamed = row.display_name or control.display_name
     if (row.method, row.details) == (control.method, control.details) and not renamed:
-        return f"{row.method}{row.suffix}: {row.outer} − {control.outer}"
+        return f"{names[row].replace(f' + {row.outer}', '', 1)}: {row.outer} − {control.outer}"
     return f"{names[row]} − {names[control]}"
 
 
@@ -139,13 +140,19 @@ def verdict_cell(pair: Comparison, verdict: str) -> Cell:
     return Cell(verdict, remark="(exploratory)" if pair.exploratory and not pair.obstacle else "", verdict=verdict)
 
 
+def scope_of_plan(study: Study, pairs: Sequence[Comparison]) -> str:
+    """A planned pair that is compared on several boards has its share of the error rate anew on each of them."""
+    words = [pair.planned_as for pair in pairs if pair.planned and pair.study == study]
+    return ", for each threat and test set by itself" if len(set(words)) < len(words) else ""
+
+
 def pair_notes(pairs: Sequence[Comparison]) -> Iterator[str]:
     studies = [pair.study for pair in pairs if pair.planned]
     if (study := max(studies, key=lambda study: study.chances, default=None)) and study.chances > 1:
         compared = counted(len(study.planned), "planned comparison")
         if study.spent_attempts:
             compared += f" and {counted(len(study.spent_attempts), 'earlier attempt')}"
-        yield f"The intervals of the {compared} hold together."
+        yield f"The intervals of the {compared} hold together{scope_of_plan(study, pairs)}."
     if any(pair.exploratory and not pair.obstacle for pair in pairs):
         yield (
             "An exploratory comparison was not planned. Its interval holds for that pair alone, so among many such "

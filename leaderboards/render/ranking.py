@@ -238,6 +238,12 @@ def _notes(board: Board) -> Iterator[str]:
     yield from hardware_notes(board.rows)
     if any(PROVED in row.scores for row in board.rows):
         yield "Proved is a lower bound, and each attack gives an upper bound. The true figure lies between them."
+    for row in board.rows:
+        results = [result for seed in row.checkpoints for result in seed.results if result.proved]
+        if not any(result.proved and result.proved.accuracy for result in results):
+            yield from dict.fromkeys(
+                f"{row.name}: {note}" for result in results for note in result.notes.get("proofs", [])
+            )
     if board.comparisons:
         yield "Overlapping intervals do not mean that two rows are alike: the paired differences decide that."
     if any(FAST in row.scores for row in board.rows):

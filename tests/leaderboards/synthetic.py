@@ -28,7 +28,7 @@ def bits(kept):
 
 
 def training(history=(), data_sha256="train", last_pgd20=48.0, code=None, search=None, passes=None, **changes):
-    settings = SETTINGS | {"alpha": 5.0 if "engm" in changes.get("outer", "") else None} | changes
+    settings = SETTINGS | {"alpha": 5.0 if "engm" in str(changes.get("outer")) else None} | changes
     command = "bench train " + " ".join(f"--{key} {settings[key]}" for key in ("method", "outer", "norm", "seed"))
     overfit = None if last_pgd20 is None else 4.0
     run = TrainingInfo(settings, command, data_sha256, 754.0, "cpu", 3, list(history), last_pgd20, overfit, code)

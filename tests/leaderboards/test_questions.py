@@ -75,7 +75,7 @@ def test_an_ablation_is_a_table_of_ticks_and_differences(tmp_path):
 def test_the_gain_of_an_ablation_is_the_full_methods(tmp_path):
     asked_on_each(tmp_path, {("a", "x"): PARTS, ("b", "x"): PARTS | {"trades without kl-weight": 1400}}, ABLATION)
     assert bench.leaderboard([tmp_path]).conclusions[0] == (
-        "The gain of trades over trades without kl-weight holds on a with x, but it is worse on b with x."
+        "The gain of trades over itself without kl-weight holds on a with x, but it is worse on b with x."
     )
 
 
