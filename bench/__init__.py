@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bench.evaluation.tensors import attack
     from bench.leaderboards.comparing import compare
     from bench.leaderboards.generating import leaderboard
+    from bench.leaderboards.paper.exporting import export
     from bench.opening.model import load
     from bench.records.result import Result
     from bench.speed.report import measure_speed
@@ -30,6 +31,7 @@ __all__ = [
     "evaluate",
     "evaluate_all",
     "evaluate_checkpoint",
+    "export",
     "leaderboard",
     "load",
     "measure_speed",
@@ -47,6 +49,7 @@ _HOMES = {
     "evaluate": "evaluation.flow",
     "evaluate_all": "evaluation.many",
     "evaluate_checkpoint": "evaluation.flow",
+    "export": "leaderboards.paper.exporting",
     "leaderboard": "leaderboards.generating",
     "load": "opening.model",
     "measure_speed": "speed.report",

@@ -74,6 +74,12 @@ GUIDES = {
             "Hold every row against adversarial training": "bench leaderboard runs --baseline at --out site",
         }
     ),
+    "export": Guide(
+        {
+            "Write a paper's tables, figures and methods, and an archive": "bench export runs --out paper",
+            "Choose the main table's columns": "bench export runs --out paper --columns natural,robust,difference",
+        }
+    ),
     "speed": Guide(
         {
             "Measure everything, on an idle machine": "bench speed",

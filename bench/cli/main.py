@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from bench import __version__
-from bench.cli import compare, demo, evaluate, leaderboard, speed, status, sweep, train, versus
+from bench.cli import compare, demo, evaluate, export, leaderboard, speed, status, sweep, train, versus
 from bench.cli.help import help_text
 from bench.cli.pipes import outliving_closed_pipes
 from bench.cli.typos import refuse_typos
@@ -25,6 +25,7 @@ _COMMANDS = {
     "status": status,
     "compare": compare,
     "leaderboard": leaderboard,
+    "export": export,
     "speed": speed,
 }
 
