@@ -20,8 +20,9 @@ from bench.threats.tensors import per_example
 
 # A softened ReLU's slope is a sigmoid. Its width is given in units of how far the ball moves that very unit.
 _WIDTHS_AT_FIRST, _WIDTH_AT_LAST = (0.3, 3.0), 0.03
-_SAMPLES = 6  # that measure those moves
-_LAST_STEP = 0.004  # as a share of the radius
+_POLISHING_WIDTH = 0.3
+_SAMPLES = 6  # This many random points measure those moves.
+_POLISHING_STEP, _LAST_STEP = 0.3, 0.004  # These are shares of the radius.
 POPULATION, _FOUNDER_STEPS, _CHILD_STEPS = 4, 120, 30
 
 
@@ -44,9 +45,24 @@ def annealed_search(
     rivals: Tensor,
     point: Tensor,
 ) -> Tensors:
-    """Gradient steps through softened ReLUs that harden, and for the second half through the true ones."""
+    """Take gradient steps through softened ReLUs that harden, and for the second half through the true ones."""
     widths = _log_uniform(*_WIDTHS_AT_FIRST, x, generator)
     return _anneal(attack_model, threat, steps, generator, x, y, rivals, point, widths, torch.ones_like(x))
+
+
+def polished_search(
+    attack_model: AttackModel,
+    threat: Threat,
+    steps: int,
+    generator: torch.Generator,
+    x: Tensor,
+    y: Tensor,
+    rivals: Tensor,
+    point: Tensor,
+) -> Tensors:
+    """Anneal gently, so as to stay on the summit where `point` is and climb its last bit."""
+    widths, reach = x.new_full(y.shape, _POLISHING_WIDTH), torch.full_like(x, _POLISHING_STEP)
+    return _anneal(attack_model, threat, steps, generator, x, y, rivals, point, widths, reach)
 
 
 def evolved_search(
@@ -59,7 +75,7 @@ def evolved_search(
     rivals: Tensor,
     point: Tensor,
 ) -> Tensors:
-    """A few points for each pair, `point` among them, each replaced by its child whenever that is better.
+    """Keep a few points for each pair, `point` among them, and replace each by its child whenever that is better.
 
     Distant parts of a perturbation barely interact. So a child takes a window from another member, or has that
     window searched anew, and keeps the rest.
@@ -95,7 +111,7 @@ def _children(
     mates: Tensor,
 ) -> Tensors:
     uniforms = torch.rand(len(x), 4, generator=generator, device=x.device)
-    uniforms[:, 2] = 0.7 + 0.4 * uniforms[:, 2]  # from about a quarter to two thirds of a side
+    uniforms[:, 2] = 0.7 + 0.4 * uniforms[:, 2]  # A window spans a quarter to two thirds of a side.
     window, crossed = random_windows(uniforms, x).expand_as(x), uniforms[:, 3] < 0.5
     patch = mates.where(per_example(crossed, x), x + threat.start(x, generator))
     start = threat.project(patch.where(window, parents), x)
@@ -162,7 +178,7 @@ def _step(
 
 
 def _unit_scales(attack_model: AttackModel, threat: Threat, x: Tensor, generator: torch.Generator) -> list[Tensor]:
-    """For each ReLU, the inverse of how much its inputs vary over the edge of the ball."""
+    """Return for each ReLU the inverse of how much its inputs vary over the edge of the ball."""
     spreads = _Spreads()
     for _ in range(_SAMPLES):
         point = threat.stirred(x, generator)
@@ -193,7 +209,7 @@ class _Spreads(_OnRelus):
     def __init__(self) -> None:
         super().__init__()
         self._previous: list[Tensor] = []
-        self.squares: list[Tensor] = []  # of the differences from one pass to the next
+        self.squares: list[Tensor] = []  # They sum the squared differences from one pass to the next.
 
     def met(self, number: int, value: Tensor) -> None:
         value = value.detach().to(torch.float32, copy=True)
@@ -226,7 +242,7 @@ class _SoftRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, slope: Tensor) -> Tensor:
         ctx.slope, output = slope, value.clamp_min(0)
-        ctx.save_for_backward(output)  # as a true ReLU does: a checkpoint that recomputes it counts what was saved
+        ctx.save_for_backward(output)  # A true ReLU does so, and activation checkpointing counts what was saved.
         return output
 
     @staticmethod

@@ -50,7 +50,7 @@ class AttackModel:
 
     @property
     def speed_ups(self) -> list[str]:
-        """The precision of the last pass and the speed-ups in use, under the names that results store."""
+        """Name the precision of the last pass and the speed-ups in use, under the names that results store."""
         precision, *others = getattr(self.network, "speed_ups", ["fp32"])
         switches = {"compiled": self.compiled, "graphs": self.has_replayed}
         precision = "tf32" if precision == "fp32" and self._in_tf32 else precision
@@ -65,7 +65,7 @@ class AttackModel:
         self.note(f"The model runs uncompiled: {reason}.")
 
     def on(self, network: Network) -> "AttackModel":
-        """An attack model like this one for a variant of its network, which is not worth compiling."""
+        """Return an attack model like this one for a variant of its network, which is not worth compiling."""
         return AttackModel(network, self.rows, graphs=self.replays, channels_last=self.channels_last, note=self.note)
 
     def uncompiled(self) -> "AttackModel":
@@ -87,7 +87,7 @@ class AttackModel:
             self.stop_replaying("memory ran out")
 
     def fused(self, function: Callable[_P, Any], x: Tensor) -> Callable[_P, Any]:
-        """`function`, compiled if `x` is a full batch: every other shape would cost a compilation of its own."""
+        """Compile `function` if `x` is a full batch. Every other shape would cost a compilation of its own."""
         if not self.compiled or len(x) != self.rows:
             return function
         return self._compiled.get(function, partial(self._first_compiled_call, function))
@@ -103,7 +103,7 @@ class AttackModel:
                     version(*tree_map_only(Tensor, Tensor.clone, arguments)) for version in (compiled, function)
                 )
                 torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
-            except (RuntimeError, AssertionError) as error:  # of the compiler, or of memory
+            except (RuntimeError, AssertionError) as error:  # The compiler failed, or memory ran out.
                 self.stop_compiling(cause(error))
                 return function(*arguments)
         self._compiled[function] = compiled
@@ -120,14 +120,14 @@ class AttackModel:
         self._in_tf32 = allows_tf32(x.device)
         count_passes(len(x) * (2 if x.requires_grad else 1))
         logits: Tensor = self.fused(self.network, x)(self._laid_out(x))
-        return logits.float()  # a model may use autocast inside
+        return logits.float()  # A model may use autocast inside.
 
     def logits(self, x: Tensor) -> Tensor:
         with torch.no_grad():
             return self.forward(x)
 
     def gradient(self, x: Tensor, output_gradient: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The logits, and `output_gradient(logits)` sent back to the input. No weight gradient is computed."""
+        """Return the logits, and `output_gradient(logits)` sent back to the input. No weight gradient is computed."""
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             logits = self.forward(x)
@@ -177,7 +177,7 @@ def are_probabilities(outputs: Tensor) -> bool:
 
 
 def on_logits(attack_model: AttackModel, x: Tensor) -> AttackModel:
-    """`attack_model`, with a final softmax undone."""
+    """Return `attack_model` with a final softmax undone."""
     network = attack_model.network
     if not are_probabilities(attack_model.logits(x[: min(16, attack_model.rows)])):
         return attack_model

@@ -15,18 +15,18 @@ from bench.attacks.pgd import last_iterate
 from bench.threats import Threat
 from bench.threats.tensors import nonzero
 
-Weight = Callable[[Tensor], Tensor]  # of a draw, by its margin in units of the margins' spread
+Weight = Callable[[Tensor], Tensor]  # It weighs a draw by its margin, in units of the margins' spread.
 _RIVALS = 3
 _PGD_DRAWS, _SCORING_DRAWS = 8, 24
 # A draw counts less once it is fooled; and then also when it is hopeless.
 _WEIGHTS: list[Weight] = [lambda margin: torch.sigmoid(-margin), lambda margin: 1 / (1 + margin.square())]
-PASSES = 1520  # the most on one example, at effort 1
+PASSES = 1520  # One example costs at most this many at effort 1.
 
 
 def expectation_attack(
     attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor, effort: int = 1
 ) -> tuple[Tensor, int]:
-    """The point for each example that fooled the most draws, and the passes spent. `effort` multiplies the draws."""
+    """Return for each example the point that fooled the most draws, and the passes. `effort` multiplies the draws."""
     if threat.has_search:
         return hunted_on_average(attack_model, threat, x, y)
     passes = 0
@@ -41,7 +41,7 @@ def expectation_attack(
 
 
 def averaged_pgd(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator) -> Tensor:
-    """PGD's last iterate, since the worst would only be the unluckiest draw."""
+    """Return PGD's last iterate, since the worst would only be the unluckiest draw."""
     if threat.has_search:
         start = threat.start(x, generator)
         return last_iterate(averaged(attack_model), threat, x, start, output_gradients.cross_entropy, y)

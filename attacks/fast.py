@@ -20,11 +20,12 @@ from bench.threats import Threat
 # These reaches suit a smooth model. Each round goes further out where it improves pairs by more than that.
 _FIRST_ROUNDS = (
     Round("gradient", steps=3, reach=0.5, farthest=6, start="clean", coarse=True),
-    Round("gradient", steps=8, reach=0.15, farthest=0.5, start="clean", coarse=True),
+    Round("gradient", steps=8, reach=0.25, farthest=0.5, start="clean", coarse=True),
 )
 # What is still this near sits on a local summit: more steps do nothing, and another way up may.
 _ANNEALING = Round("annealed", steps=30, reach=0.03, farthest=0.2)
 _LAST_ROUND = Round("annealed", steps=50, reach=0.005, farthest=0.03, restarts=2)
+_POLISHING = Round("polished", steps=60, reach=0.001, farthest=0.03, start="best")
 
 # Where the time of a few steps does not matter, the first rounds take far more pairs.
 _GENEROUS_FIRST_ROUNDS = (
@@ -39,6 +40,8 @@ _ROUNDS_WHERE_PGD_IS_WEAK = (
     Round("annealed", steps=40, reach=0.4, pairs_per_survivor=0.8, narrowing=True),
     Round("gradient", steps=60, reach=0.35, pairs_per_survivor=0.7, narrowing=True),
     Round("annealed", steps=80, reach=0.06, pairs_per_survivor=0.08, narrowing=True, restarts=4),
+    Round("annealed", steps=120, reach=0.15, pairs_per_survivor=0.2, narrowing=True),
+    Round("polished", steps=60, reach=0.01, start="best"),
 )
 _ROUNDS_WITHOUT_GRADIENTS = (
     Round("random", steps=100, reach=math.inf, start="corner"),
@@ -63,7 +66,7 @@ _DEEP_ROUNDS = (
 # Annealing and a brief random search each try this many of the nearest pairs, to show whether gradients mislead.
 _FEWEST_PROBED, _MOST_PROBED = 8, 16
 _PROBE = Round("random", steps=40, start="best")
-# The roughness is annealing's mean improvement on plain steps. On a smooth model it stays below this.
+# The roughness is annealing's mean improvement on the rounds before it. On a smooth model it stays below this.
 _SMOOTH_ROUGHNESS = 0.02
 # The lift is the random search's mean improvement. On a smooth model it stays below the first of these. At the
 # second, that search is worth its passes. At the third, the gradients have shown next to nothing.
@@ -71,9 +74,9 @@ _SMOOTH_LIFT, _USEFUL_LIFT, _BLIND_LIFT = 0.0005, 0.02, 0.25
 
 # Each wave of the wider search anneals from new starts, and gives the nearest pairs one or two long searches.
 # On a rough model, even a pair that looks far can jump to a break, so the sweep's reach grows with the roughness.
-_SWEEP = Round("annealed", steps=12, reach=0.5, farthest=4, start="rival")
+_SWEEP = Round("annealed", steps=12, reach=0.5, farthest=4, start="rival", narrowing=True)
 _REACH_PER_ROUGHNESS = 12
-_WIDER_ANNEALING = Round("annealed", steps=40, reach=0.3, farthest=2)
+_WIDER_ANNEALING = Round("annealed", steps=40, reach=0.3, farthest=2, narrowing=True)
 # From wave to wave, evolution runs for more generations on nearer pairs.
 _MOST_GENERATIONS_IN_A_WAVE = 16
 _EVOLUTION = Round("evolved", steps=4, reach=0.08, start="best")
@@ -109,37 +112,46 @@ def fast_attack(
         return hunted(attack_model, verifier, threat, x, y, generator)
     rounds = Rounds(attack_model, verifier, threat, x, y, generator, coarse)
     probed = min(_MOST_PROBED, max(_FEWEST_PROBED, len(x) // 16))
-    roughness = 0.0
     if threat.pgd_is_weak:
         rounds.screen()
         rounds.play(*_ROUNDS_WHERE_PGD_IS_WEAK)
+        roughness = _mean_improvement(rounds, _SWEEP, _at_every_distance(rounds, probed))
     else:
         rounds.screen(estimating=True)
         for round_ in _FIRST_ROUNDS:
             rounds.play_outward(round_, fewest=probed)
         roughness = fmean(rounds.play_outward(_ANNEALING, fewest=probed) or [0])
-        rounds.play(_LAST_ROUND.reaching(2 * roughness))
+        rounds.play(_LAST_ROUND.reaching(2 * roughness), _POLISHING)
     if not may_widen:
         return rounds.found()
 
     lift = _lift(rounds, probed)
     any_blind = _search_without_gradients(rounds, everywhere=lift >= _BLIND_LIFT).any()
     with_random_search = lift > _USEFUL_LIFT or bool(any_blind)
-    is_rough = not threat.pgd_is_weak and (roughness > _SMOOTH_ROUGHNESS or lift > _SMOOTH_LIFT)
+    is_rough = roughness > _SMOOTH_ROUGHNESS or (lift > _SMOOTH_LIFT and not threat.pgd_is_weak)
     if with_random_search or is_rough:
         _widen(rounds, roughness, with_random_search)
+        rounds.play(_POLISHING.reaching(roughness))
     return rounds.found(widened=with_random_search or is_rough)
 
 
 def _lift(rounds: Rounds, probed: int) -> float:
     """Return how much a brief random search improves on what gradients have found."""
-    pairs = rounds.pairs
-    lift = fmean(rounds.run(_PROBE, pairs.nearest(math.inf, probed)).tolist() or [0])
+    lift = _mean_improvement(rounds, _PROBE, rounds.pairs.nearest(math.inf, probed))
     if lift <= _USEFUL_LIFT:
         return lift
-    # Where gradients say nothing, the nearest pairs are the few lucky ones. So pairs at every distance are tried too.
-    likeliest = pairs.nearest(math.inf, among=pairs.ranked(0))
-    return max(lift, fmean(rounds.run(_PROBE, likeliest[:: max(1, len(likeliest) // probed)]).tolist() or [0]))
+    # Where gradients say nothing, the nearest pairs are only the few lucky ones.
+    return max(lift, _mean_improvement(rounds, _PROBE, _at_every_distance(rounds, probed)))
+
+
+def _mean_improvement(rounds: Rounds, round_: Round, chosen: Tensor) -> float:
+    return fmean(rounds.run(round_, chosen).tolist() or [0])
+
+
+def _at_every_distance(rounds: Rounds, count: int) -> Tensor:
+    """Choose about `count` pairs with the likeliest rival, from the nearest to the farthest."""
+    likeliest = rounds.pairs.nearest(math.inf, among=rounds.pairs.ranked(0))
+    return likeliest[:: max(1, len(likeliest) // count)]
 
 
 def _search_without_gradients(rounds: Rounds, everywhere: bool = False) -> Tensor:

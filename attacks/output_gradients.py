@@ -14,13 +14,13 @@ def is_class(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def margin(logits: Tensor, y: Tensor, rivals: Tensor | None = None) -> Tensor:
-    """How far the best rival class is ahead of the label: positive when misclassified."""
+    """Return how far the best rival class is ahead of the label. It is positive for a misclassified example."""
     others = is_class(logits, y) if rivals is None else ~rivals
     return logits.masked_fill(others, -torch.inf).amax(1) - logits.gather(1, y[:, None])[:, 0]
 
 
 def toward_rivals(logits: Tensor, y: Tensor, rivals: Tensor) -> Tensor:
-    """The gradient of logsumexp over the rivals minus the label's logit."""
+    """Return the gradient of logsumexp over the rivals minus the label's logit."""
     return logits.masked_fill(~rivals, -torch.inf).softmax(1) - is_class(logits, y).to(logits.dtype)
 
 
@@ -42,7 +42,7 @@ def toward_success(threat: Threat, logits: Tensor, y: Tensor, rivals: Tensor) ->
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """The cross-entropy's gradient divided by 1 − p(y), which does not vanish on confident examples.
+    """Return the cross-entropy's gradient divided by 1 − p(y), which does not vanish on confident examples.
 
     `y` may also hold a row of probabilities for each example.
     """
@@ -52,7 +52,7 @@ def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def divergence(logits: Tensor, clean_probabilities: Tensor) -> Tensor:
-    """The gradient of KL(clean ‖ softmax(logits)), its largest entry scaled to one."""
+    """Return the gradient of KL(clean ‖ softmax(logits)), its largest entry scaled to one."""
     output_gradient = logits.softmax(1) - clean_probabilities
     # The entries sum to zero. Near p = 1 the top class's entry is lost to rounding; the others still give it.
     top = is_class(logits, clean_probabilities.argmax(1))

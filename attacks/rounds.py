@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bench.attacks.annealing import annealed_search, annealing_passes, evolution_passes, evolved_search
+from bench.attacks.annealing import annealed_search, annealing_passes, evolution_passes, evolved_search, polished_search
 from bench.attacks.attack_model import AttackModel, Tensors, on_logits
 from bench.attacks.output_gradients import is_class, score, toward_rivals
 from bench.attacks.pairs import MOST_RIVALS, Pairs, Search
@@ -29,7 +29,7 @@ _MOST_SHORTFALL = 1e6  # This keeps an estimate finite.
 
 @dataclass(frozen=True)
 class Round:
-    search: Literal["gradient", "annealed", "evolved", "random"]
+    search: Literal["gradient", "annealed", "polished", "evolved", "random"]
     steps: int  # For the evolved search these are generations, and for the random search queries.
     reach: float = math.inf  # It takes the pairs whose `Pairs.distance` is at most this.
     farthest: float = math.inf  # Played outward, it may extend its reach up to this.
@@ -49,6 +49,7 @@ class Round:
         return {
             "gradient": 2 * steps + 1,
             "annealed": annealing_passes(steps),
+            "polished": annealing_passes(steps),
             "evolved": evolution_passes(steps),
             "random": steps + 1,
         }[self.search]
@@ -198,8 +199,8 @@ class Rounds:
         if round_.search == "random":
             return partial(random_search, self.attack_model, threat, steps, self.generator)
         # Softening works on the calls of single layers, which compiling would hide.
-        softened = annealed_search if round_.search == "annealed" else evolved_search
-        return partial(softened, self.attack_model.uncompiled(), threat, steps, self.generator)
+        softened = {"annealed": annealed_search, "polished": polished_search, "evolved": evolved_search}
+        return partial(softened[round_.search], self.attack_model.uncompiled(), threat, steps, self.generator)
 
     def _coarse_search(self, steps: int, x: Tensor, y: Tensor, rivals: Tensor, start: Tensor) -> Tensors:
         point, _ = gradient_search(self._coarse, self.threat, steps, x, y, rivals, start)

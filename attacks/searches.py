@@ -20,7 +20,7 @@ _MOST_TRIES, _ROWS_WORTH_A_CALL = 8, 96
 def gradient_search(
     attack_model: AttackModel, threat: Threat, steps: int, x: Tensor, y: Tensor, rivals: Tensor, point: Tensor
 ) -> Tensors:
-    """Normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
+    """Take normalised steps with APGD's momentum, their size falling from 2ε along a cosine."""
     sizes = threat.radius * (1 + torch.cos(torch.arange(steps, device=x.device) * (math.pi / max(steps, 1))))
     previous, best, best_score = point, point, x.new_full(y.shape, -torch.inf)
     for size in sizes:
@@ -62,7 +62,7 @@ def random_search(
     rivals: Tensor,
     point: Tensor,
 ) -> Tensors:
-    """No gradients: repaint a random square and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
+    """Repaint a random square, and keep it unless the margin fell (after Andriushchenko et al. 2020)."""
     reached = score(threat, attack_model.logits(point), y, rivals)
     channels = x.shape[1] if x.ndim == 4 else 1
     # A small batch costs what a larger one does, so each of its pairs tries several squares at once.
@@ -101,7 +101,7 @@ def _repainted(threat: Threat, uniforms: Tensor, x: Tensor, point: Tensor) -> Te
 
 
 def random_windows(uniforms: Tensor, x: Tensor) -> Tensor:
-    """A square of each image, or a stretch of any other input. `uniforms` gives its row, column and size."""
+    """Mark a square of each image, or a stretch of any other input. `uniforms` gives its row, column and size."""
     sides = x.shape[2:] if x.ndim == 4 else (x[0].numel(),)
     inside = []
     for axis, side in enumerate(sides):

@@ -1,8 +1,11 @@
 import json
+import runpy
 
+import numpy as np
 import pytest
 import torch
 
+import bench
 from bench import evaluate_checkpoint
 from bench.attacks.attack_model import AttackModel
 from bench.attacks.fast import fast_attack
@@ -27,7 +30,30 @@ def test_sound_gradients_cost_a_small_share_of_autoattacks_passes():
     model = linear(10)
     found = fast(model, threat("linf"), *examples(model, 400))
     assert not found.widened
-    assert found.passes < 9700 * (~found.broken).sum() / 50
+    assert found.passes < 9700 * (~found.broken).sum() / 200
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_a_coarse_copy_gives_only_gradients_and_its_margins_count_for_nothing(norm):
+    model, ball = linear(10), threat(norm, scale=0.5)
+    x, y = examples(model, 200)
+    passes = []
+    coarse = AttackModel(lambda x: passes.append(len(x)) or model(x) + 0.02 * torch.arange(10))
+    found = fast_attack(AttackModel(model), Verifier(model), ball, x, y, generator(), coarse=coarse)
+    assert passes and torch.equal(found.broken, breakable(model, ball, x, y))
+
+
+def test_a_rival_that_starts_last_but_gains_most_is_found():
+    model, ball = linear(10), threat("l2")
+    model[1].weight[9] *= 30
+    model[1].bias[9] = -0.5 * model[1].weight[9].sum() - 1
+    x, y = examples(model, 2000)
+    logits = model(x)
+    x, y = (part[logits.argmin(1) == 9][:200] for part in (x, y))
+    expected = breakable(model, ball, x, y)
+    found = fast(model, ball, x, y)
+    assert torch.equal(found.broken, expected)
+    assert (model(found.points).argmax(1) == 9).any()
 
 
 @NORMS
@@ -85,6 +111,20 @@ def test_it_leaves_no_more_survivors_than_autoattack(shared, cifar10_npz, tmp_pa
     )
     theirs = json.loads((folder / "survivors.json").read_text())[weights.partition(".")[0]]["square"]
     assert result.outcomes["fast"].count("1") <= len(theirs)
+
+
+def test_where_gradients_mislead_it_breaks_most_of_what_they_leave(shared):
+    model = runpy.run_path(shared / "reference/nets.py")["mnist_cnn"]()
+    model.load_state_dict(torch.load(shared / "reference/mnist_cnn.pth"))
+    arrays = np.load(shared / "reference/mnist-1000.npz")
+    x, y = torch.from_numpy(arrays["x_test"][:16, None]) / 255, torch.from_numpy(arrays["y_test"][:16])
+
+    def survivors(name):
+        points = bench.attack(model, x, y, attack=name, norm="l2", eps=2.5)
+        assert (points - x).flatten(1).norm(dim=1).max() < 2.5001 and torch.equal(points, points.clamp(0, 1))
+        return (model(points).argmax(1) == y).sum()
+
+    assert survivors("fast") <= 1 and survivors("pgd") >= 8
 
 
 def test_nor_under_l1(shared, cifar10_npz, tmp_path):

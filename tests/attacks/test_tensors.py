@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import bench
-from bench.evaluation.tensors import attack
+from bench import attack
 from bench.threats import THREATS, make_threat
 from tests.attacks.specimens import SHAPE, breakable, convolutional, examples, linear, threat
 
