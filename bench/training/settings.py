@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from bench.data.headers import dataset_name, example_values, is_table
@@ -93,6 +94,8 @@ class TrainSettings(TrainingFields):
 
     def validation_attack(self) -> str:
         """Name the attack under which `val_robust` is measured."""
+        if any(threat.has_search for threat in self.threats()):
+            return "short search"
         return "PGD-10 and a search" if self.pgd_is_weak() else "PGD-10"
 
     def plugins(self, name: str) -> list[Plugin]:
@@ -124,10 +127,10 @@ class TrainSettings(TrainingFields):
         what PGD does.
         """
         method = method_named(self.method)
-        attack = 0
+        attack = 0.0
         if self.eps and method.attack:
             looks_at_input = method.attack == "divergence"
-            attack = 2 if self.inner == "quick" else 2 * self.steps + looks_at_input
+            attack = 2 if self.inner == "quick" else fmean(threat.passes for threat in self.threats()) + looks_at_input
         gradients = 1 + bool(self.value_of(AWP_GAMMA)) + is_own(self.outer)
         measuring_norms = 2 if self.value_of(ALPHA) else 0
         return attack + method.views * (3 * gradients + measuring_norms) + self._simplifying_passes()
@@ -331,6 +334,8 @@ def _completed(given: TrainSettings) -> TrainSettings:
     if not (radius and method_named(given.method).attack):
         dropped.add("eps_warmup")
         changes["inner"] = TrainSettings.inner
+    if given.inner == "quick" and all(threat.has_search for threat in (first, *others)):
+        changes["inner"] = TrainSettings.inner  # Such a threat has no single step.
     if given.trainer:
         dropped |= RECIPE_SETTINGS
     changes |= dict.fromkeys(dropped)
