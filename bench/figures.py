@@ -132,7 +132,9 @@ def _intervals_figure(panel: Panel, width: float) -> Figure:
     axes.axvline(0, color=OTHER, linestyle=":")
     _set_axis(axes, "x", panel.x)
     axes.set_ylim(count - 0.5, -0.5)
-    axes.set_yticks(range(count), [textwrap.fill(series.name, 24, max_lines=2) for series in panel.series])
+    # Without labels on the right, the names may take half of the width.
+    letters = 24 if any(series.label for series in panel.series) else round(_LETTERS_PER_INCH * width / 2)
+    axes.set_yticks(range(count), [textwrap.fill(series.name, letters, max_lines=2) for series in panel.series])
     labels = axes.secondary_yaxis("right")
     labels.set_yticks(range(count), [textwrap.fill(series.label, 28) for series in panel.series], size=8, color=OTHER)
     labels.tick_params(length=0)
@@ -145,8 +147,9 @@ def _panels_figure(drawn: list[Panel], width: float) -> Figure:
     legend_columns = 2 if max(map(len, styles)) <= _LETTERS_PER_INCH * (width / 2 - _LEGEND_SAMPLE) else 1
     across = min(len(drawn), 2)
     down = math.ceil(len(drawn) / across)
-    height = min(3, 0.7 * width) if len(drawn) == 1 else 1.8 * down
-    height += _LINE_HEIGHT * math.ceil(len(styles) / legend_columns)
+    height = min(3, 0.8 * width) if len(drawn) == 1 else 1.8 * down
+    names = [textwrap.fill(name, round(_LETTERS_PER_INCH * (width - _LEGEND_SAMPLE)), max_lines=2) for name in styles]
+    height += _LINE_HEIGHT * math.ceil(sum(len(name.splitlines()) for name in names) / legend_columns)
     figure, grid = panels(down, across, width / across, height / down)
     for axes, panel in zip(grid.flat, drawn, strict=False):
         assert panel.y
@@ -160,9 +163,7 @@ def _panels_figure(drawn: list[Panel], width: float) -> Figure:
     if len(drawn) > 1 and drawn[0].y:
         figure.supylabel(drawn[0].y.label, size=9)
     samples = [Line2D([], [], **(_look("mark", style) | _look("line", style))) for style in styles.values()]
-    figure.legend(
-        samples, list(styles), loc="outside lower center", ncols=legend_columns, frameon=False, handlelength=3
-    )
+    figure.legend(samples, names, loc="outside lower center", ncols=legend_columns, frameon=False, handlelength=3)
     return figure
 
 
