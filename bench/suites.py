@@ -22,7 +22,7 @@ ATTACKS = {
         AttackInfo(
             "pgd20", "PGD-20", "PGD-20", "20 steps of projected gradient descent, which overstates robustness", 1, 42
         ),
-        AttackInfo("fast", "Fast", "the fast attack", "this project's own attack, which is not AutoAttack", 2, 150),
+        AttackInfo("fast", "Fast", "the fast attack", "this project's own attack, which is not AutoAttack", 2, 60),
         AttackInfo("deep", "Deep", "the deep search", "the fast attack, then a long search on near survivors", 3, 5000),
         AttackInfo(
             "autoattack", "AA", "AutoAttack", "AutoAttack (Croce and Hein 2020), run with its authors' code", 4, 9700
