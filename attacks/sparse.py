@@ -20,8 +20,12 @@ _MEMORY = 0.8  # Each step keeps this share of the average gradient.
 # Both fade away over this share of its steps.
 _NOISE, _WIDER, _FADING = 0.7, 3, 0.6
 _MOST_LEADS = 9  # for one example
+# A climb tries only the ends of the range, but in a table the worst value often lies inside it. Inputs with this few
+# pixels therefore also get random guesses.
+_MOST_PIXELS_GUESSED, _GUESSES_FOR_A_PIXEL, _MOST_GUESSES = 256, 24, 512
+_SHRINKING = 0.7  # Each step of polishing is this share of the one before.
 _MOST_SWAPPED = 0.2  # This is a share of the changed pixels.
-_SHARE_OF_ANY_COLOUR = 0.25  # The other swaps try a corner of the colour cube.
+_SHARE_BY_LUCK = 0.4  # These swaps try any pixel in any colour. The others follow the gradient to the range's ends.
 
 
 def search(attack_model: AttackModel, threat: L0, x: Tensor, start: Tensor, aim: Aim) -> Tensor:
@@ -43,13 +47,24 @@ def find_breaks(hunt: Hunt, threat: L0) -> None:
     def swapped(leads: Leads, steps: int) -> Leads:
         return hunt.follow(leads, partial(_swap, hunt, threat, steps), 2 * steps + 2)
 
+    def polished(leads: Leads) -> Leads:
+        return hunt.follow(leads, partial(_polish, hunt.attack_model, threat, 12), 2 * 12 + 1)
+
+    def guess(x: Tensor, aim: Aim) -> Tensors:
+        point = threat.random_point(x, hunt.generator)
+        return point, aim.score(hunt.attack_model.logits(point)), point
+
     leads = climbed(hunt.each_rival(), 1)
     leads = hunt.merged(leads, climbed(leads, 8)).best(4)
     leads = hunt.merged(leads, climbed(leads.repeated(2), 16)).best(3)
+    if (pixels := int(threat.largest_eps(hunt.x))) <= _MOST_PIXELS_GUESSED:
+        guesses = hunt.any_rival().repeated(min(_GUESSES_FOR_A_PIXEL * pixels, _MOST_GUESSES))
+        guesses = polished(hunt.follow(guesses, guess, 1, keep=4))
+        leads = hunt.merged(leads, polished(swapped(guesses.best(1), 60))).best(3)
     swapped(hunt.blind(leads.best(1)), 1000)
     for reach in hunt.reaches(2):
         leads = hunt.merged(leads, climbed(hunt.near(leads, reach).repeated(2), 30)).best(3)
-        leads = hunt.merged(leads, swapped(hunt.near(leads.best(1), reach / 2), 80)).best(3)
+        leads = hunt.merged(leads, polished(swapped(hunt.near(leads.best(1), reach / 2), 80))).best(3)
         leads = hunt.merged(leads, climbed(hunt.near(leads, reach / 8).repeated(3), 30)).best(3)
 
 
@@ -76,6 +91,20 @@ def _climb(
     return best.kept[0], best.scores
 
 
+def _polish(attack_model: AttackModel, threat: L0, steps: int, x: Tensor, aim: Aim, point: Tensor) -> Tensors:
+    """Keep the choice of pixels, and improve their values by ever smaller steps."""
+    changed = as_images(point != x).any(1, keepdim=True)
+    low, high = threat.limits.reach(x)
+    best = Best(point)
+    for step in range(steps):
+        logits, gradient = attack_model.gradient(point, aim.gradient)
+        best.offer(aim.score(logits), point)
+        move = (as_images(threat.direction(gradient)) * changed).reshape(x.shape)
+        point = point.add(move, alpha=threat.step * _SHRINKING**step).clamp(low, high)
+    best.offer(aim.score(attack_model.logits(point)), point)
+    return best.kept[0], best.scores, best.kept[0]
+
+
 def _swap(hunt: Hunt, threat: L0, steps: int, x: Tensor, aim: Aim, point: Tensor) -> Tensors:
     """Give up a few random pixels for promising ones, and keep whatever raises the score.
 
@@ -94,10 +123,11 @@ def _swap(hunt: Hunt, threat: L0, steps: int, x: Tensor, aim: Aim, point: Tensor
         kept = changed & (luck > per_example(unluckiest.clamp_min(_MOST_SWAPPED * (1 - step / steps)), luck))
 
         colours = hunt.random(*x.shape)
-        gradient = gradient + 1e-6 * (colours - 0.5)  # Where it is zero, luck decides.
+        by_luck = per_example(hunt.random(len(x)) < _SHARE_BY_LUCK, x)
+        gradient = gradient * ~by_luck + 1e-6 * (hunt.random(*x.shape) - 0.5)  # Where it is zero, luck decides.
         content = high.where(gradient > 0, low)
         worth = as_images((content - x) * gradient).sum(1, keepdim=True) * hunt.random(*changed.shape).square()
         region = threat.region(worth.masked_fill(kept, torch.inf))
-        content = low.lerp(high, colours).where(per_example(hunt.random(len(x)) < _SHARE_OF_ANY_COLOUR, x), content)
+        content = low.lerp(high, colours).where(by_luck, content)
         point = as_images(point).where(kept, as_images(content)).where(region, as_images(x)).reshape(x.shape)
     return best.kept[0], best.scores, best.kept[0]

@@ -90,6 +90,18 @@ def test_the_spatial_attack_breaks_whatever_its_authors_grid_does():
     assert 0 < sum(survives) < len(x)
 
 
+def test_a_break_inside_the_range_is_found():
+    class Band(nn.Module):
+        """Says class 1 only where the last column lies within 0.02 of 0.6."""
+
+        def forward(self, x):
+            return torch.stack([(x[:, -1] - 0.6).abs().clamp_max(0.1), 0.02 + 0 * x[:, 0]], 1)
+
+    x = 0.4 * torch.rand(10, 5, generator=torch.Generator().manual_seed(0))
+    result = bench.evaluate(Band(), x, torch.zeros(10).long(), norm="l0", eps=1, suite="fast")
+    assert (result.accuracy["clean"], result.accuracy["fast"]) == (100, 0)
+
+
 class Rounded(nn.Module):
     def forward(self, x):
         return (x * 255).round() / 255
