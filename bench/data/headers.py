@@ -49,9 +49,9 @@ def is_table(source: str) -> bool:
     try:
         if path.is_dir():
             files = table_files(path)
-            return bool(files) and not (
-                amat_files(path) or next(image_files(path), None) or any(map(holds_images, files))
-            )
+            if not files or amat_files(path) or any(image_files(path)):
+                return False
+            return not any(map(holds_images, files))
     except OSError:
         return False
     return path.suffix.lower() in TABLE_SUFFIXES and not holds_images(path)

@@ -76,7 +76,7 @@ def read_cells(path: Path, label_column: str | None = None) -> dict[str, Cells]:
     if not sheets:
         raise UsageError(f"{path} holds no table. It needs a column of labels and at least one other.")
     if len(sheets) == 1:
-        return {"": _sheet_cells(str(path), *sheets.values(), label_column)}
+        return {"": _sheet_cells(str(path), sheets.popitem()[1], label_column)}
     return {title: _sheet_cells(f"{path}, sheet '{title}'", sheet, label_column) for title, sheet in sheets.items()}
 
 

@@ -106,7 +106,7 @@ class TableEncoding:
         return vectors(table, numbers, self.texts)
 
     def scaled(self, rows: Rows) -> NDArray[np.float32]:
-        return ((rows - np.array(self.offsets)) / np.array(self.spans)).astype(np.float32)
+        return np.asarray((rows - np.array(self.offsets)) / np.array(self.spans), dtype=np.float32)
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(self)))

@@ -91,7 +91,7 @@ class _Reader:
 
     def _labelled_tables(self) -> tuple[str, dict[str, Cells]]:
         """Keep the sheets or files that have labels. The others hold notes, or test rows whose labels are secret."""
-        name = self.options.label_column or (self.options.trained and self.options.trained.label)
+        name = self.options.label_column or (self.options.trained.label if self.options.trained else None)
         tables, titles, refusals = read_cells(self.path, name), {}, []
         for key, table in sorted(tables.items(), key=lambda item: -len(item[1])):
             try:
@@ -181,8 +181,9 @@ class _Reader:
     # Which columns are read, and how.
 
     def _as_trained(self, trained: TableEncoding, table: Cells) -> TableEncoding:
-        if self.options.ignore and (needed := set(map(table.find, self.options.ignore)) & set(trained.columns)):
-            raise UsageError(f"--ignore names '{min(needed)}', but the model was trained on that column.")
+        for name in self.options.ignore or ():
+            if table.find(name) in trained.columns:
+                raise UsageError(f"--ignore names '{name}', but the model was trained on that column.")
         if self.options.fixed is None:
             return trained
         whole = next(iter(self.parts.values()))
