@@ -93,7 +93,8 @@ def _behaving_otherwise(stored: RunConfig, settings: TrainSettings, asked: RunCo
     if not stored.behaviour:
         return []
     if settings.trainer:
-        return changed_behaviour(stored.behaviour, reading.sample_again(*settings.plugins("trainer"), stored.behaviour))
+        (trainer,) = settings.plugins("trainer")
+        return changed_behaviour(stored.behaviour, reading.sample_again(trainer, stored.behaviour))
     if asked:
         return changed_behaviour(stored.behaviour, asked.behaviour)
     from bench.training.samples import sample_again
