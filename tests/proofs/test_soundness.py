@@ -19,7 +19,7 @@ from bench.proofs.slopes import OptimisedBounds, optimised_drop
 from bench.proofs.tracing import trace
 from bench.threats import Limits, Table, make_threat
 from bench.threats.masks import Mask
-from tests.proofs.exact import least_margin, perceptron
+from tests.proofs.exact import graded, least_margin, perceptron
 
 SHARES = torch.tensor([1, 0.5, 0, 1, 0.25])
 LIMITS = {
@@ -100,6 +100,11 @@ def test_only_what_the_solver_finds_robust_is_proved_and_each_stage_proves_some(
     assert {stage for stage, is_robust in found if not is_robust} == {None}
     assert all(found[stage, True] for stage in STAGES)
     assert found[None, True] <= 3
+
+
+def test_the_proofs_and_the_fast_attack_close_in_on_the_truth():
+    counts = graded([8], "linf", 0.1, 16, suite="verdict", solves_proved=True)
+    assert 0 < counts["true"] - 2 <= counts["proved"] <= counts["true"] == counts["fast"] < counts["clean"]
 
 
 def test_a_lead_that_fp32_can_round_away_is_not_proved():
