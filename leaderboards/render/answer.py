@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bench.leaderboards.averaging import other_average
 from bench.leaderboards.boards import Board
-from bench.leaderboards.checkpoints import CLEAN
+from bench.leaderboards.checkpoints import CLEAN, PROVED
 from bench.leaderboards.comparisons import UNDECIDED, VERDICTS, Comparison
 from bench.leaderboards.render.pairs import OVERFITS, share_a_baseline, with_overfit
 from bench.leaderboards.text import joined
@@ -31,6 +32,10 @@ def answer(board: Board) -> Answer:
         (row,) = board.rows
         score, clean = row.scores[board.criterion.key], row.scores[CLEAN]
         summary = f"{basis}: {score.mean:.2f}% ({score.low:.1f} to {score.high:.1f}); clean {clean.mean:.2f}%."
+        if other := other_average(row, board.criterion.key):
+            summary += f" {'Over all examples' if board.balanced else 'In the mean over classes'}, {other.mean:.2f}%."
+        if proved := row.scores.get(PROVED):
+            summary += f" At least {proved.mean:.2f}% is proved."
         return Answer(f"How robust is {row.name}?", summary, [flag.message for flag in row.flags])
     if len(pairs) <= _MOST_TOLD_IN_FULL:
         summary, findings = f"{basis}:", [pair.sentence for pair in pairs]
