@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", metavar="KEY", default=KEYS, help=f"some of {', '.join(KEYS)}")
-    parser.add_argument("--data", metavar="DATA", help="train on this, such as cifar10 (made-up colour digits)")
+    parser.add_argument("--data", metavar="DATA", help="what whole runs train on, such as cifar10 (made-up digits)")
     parser.add_argument("--device", metavar="DEVICE", help="cpu, cuda, cuda:N or mps (the best there is)")
 
 
@@ -59,6 +59,8 @@ def _show(report: SpeedReport, console: Console) -> None:
             f"{figures['rapid_accuracy']:.1f}% and the usual recipe {figures['usual_accuracy']:.1f}%.",
             soft_wrap=True,
         )
+    if "rapid_epoch_gain" in figures:
+        console.print(f"One rapid epoch ends {figures['rapid_epoch_gain']:.2f}× sooner than on rapid-cnn-12.")
     if "engm_memory" in figures:
         console.print(f"ENGM's peak memory is {figures['engm_memory']:.2f}× MSGD's.")
     if "matmul_share" in figures:

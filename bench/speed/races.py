@@ -1,22 +1,15 @@
-"""What is timed: the step of a full-length PreActResNet-18 run, evaluation's attacks as they are tuned for 10,000
-images, and whole trainings to equal robustness.
-"""
+"""Races of the step of a full-length PreActResNet-18 run, and of evaluation's attacks as tuned for 10,000 images."""
 
 import copy
 import gc
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, count
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import bench
 from bench.attacks.modes import autotuned_convolutions, full_precision
 from bench.data.split import ArraySplit
 from bench.evaluation.attacks import Attack, AutoAttack, Batch, Fast, Pgd
@@ -27,8 +20,8 @@ from bench.models.normalization import NONE, Normalized
 from bench.models.registry import build_network
 from bench.records.result import DataInfo
 from bench.speed import peers
-from bench.speed.specimens import SHAPE, robust_specimen, save_painted_digits
-from bench.speed.timing import Contender, Race, Timing, interleaved, seconds
+from bench.speed.specimens import SHAPE, robust_specimen
+from bench.speed.timing import Contender, Race, interleaved, seconds
 from bench.threats import Threat, make_threat
 from bench.training.settings import train_settings
 from bench.training.step import Stepper
@@ -45,8 +38,6 @@ _PGD_EXAMPLES = {"cpu": 32, "cuda": 2048}
 _PEER_BATCH = 256
 _AUTOATTACK_EXAMPLES = {"cpu": 100, "cuda": 300}
 _ATTACK_SECONDS = {"pgd20": {"cpu": 60, "cuda": 8}, "autoattack": {"cpu": 200, "cuda": 60}}
-_USUAL_RECIPE = {"arch": "small-cnn", "epochs": 3, "schedule": "one-cycle", "lr": 0.2, "augment": "none"}
-_RAPID_EPOCHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 class StepBench:
@@ -247,30 +238,3 @@ def _survivors(target: Target, stages: list[Attack], x: Tensor, y: Tensor) -> Te
         if len(left):
             left = torch.cat([left_by(stage, rows) for rows in left.split(stage.batch(target))])
     return torch.isin(torch.arange(len(y)), left.cpu())
-
-
-def equal_robustness(data: str | None, device: torch.device) -> tuple[list[Race], dict[str, float]]:
-    """The usual short recipe against the shortest `--preset rapid` that is as robust under the fast attack.
-
-    There is no comparison if none is, within the usual recipe's time.
-    """
-    with TemporaryDirectory() as scratch:
-        data = data or save_painted_digits(Path(scratch, "painted.npz"))
-
-        def trained(name: str, **given: Any) -> tuple[Timing, float]:
-            taken = seconds(
-                partial(bench.train, run := Path(scratch, name), data=data, device=str(device), **given), device
-            )
-            result = bench.evaluate_checkpoint(run, suite="fast", device=str(device))
-            return Timing(0, [taken]), result.accuracy["fast"]
-
-        # What happens once in a process, such as imports, would otherwise count against the first run.
-        bench.train(Path(scratch, "warm-up"), preset="rapid", epochs=1, train_size=40, device=str(device))
-        usual, to_reach = trained("usual", **_USUAL_RECIPE)
-        for epochs in _RAPID_EPOCHS:
-            rapid, reached = trained(f"rapid-{epochs}", preset="rapid", epochs=epochs)
-            if reached >= to_reach or rapid.median > usual.median:
-                break
-    figures = {"usual_accuracy": to_reach, "rapid_accuracy": reached, "rapid_epochs": epochs}
-    about = f"three epochs of PGD-10 on small-cnn, to equal robustness on {Path(data).stem}"
-    return [Race("rapid", about, usual, rapid)] if reached >= to_reach else [], figures

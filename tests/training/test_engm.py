@@ -10,7 +10,6 @@ from torch import distributed, nn
 from torch.nn import functional as F
 
 import bench
-from bench.training.engm import engm
 
 from . import oracles
 from .helpers import batch, network
@@ -38,7 +37,7 @@ def test_the_gradient_is_the_mean_of_clipped_gradients_and_the_value_the_plain_m
     expected, alpha = clipped_mean(model, loss(model, X, X_ADV, Y))
     for _ in range(2):
         model.zero_grad()
-        value = engm(model, lambda: loss(model, X, X_ADV, Y), alpha=alpha)
+        value = bench.engm(model, lambda: loss(model, X, X_ADV, Y), alpha=alpha)
         value.backward()
         torch.testing.assert_close(gradient_of(model), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(value, loss(model, X, X_ADV, Y).mean())
@@ -59,7 +58,7 @@ def test_losses_that_do_not_follow_the_rows_are_slow_and_still_exact(loss):
     for _ in range(2):
         model.zero_grad()
         with pytest.warns(UserWarning, match="one more backward pass per example"):
-            engm(model, lambda: loss(model), alpha=alpha).backward()
+            bench.engm(model, lambda: loss(model), alpha=alpha).backward()
         torch.testing.assert_close(gradient_of(model), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -75,7 +74,7 @@ def test_autocast_and_a_gradient_scaler_change_only_the_rounding(dtype, inside):
             return F.cross_entropy(model(X), Y, reduction="none")
 
     with torch.autocast("cpu", dtype, enabled=not inside):
-        value = engm(model, losses, alpha=alpha)
+        value = bench.engm(model, losses, alpha=alpha)
     scaler.scale(value).backward()
     assert (gradient_of(model) / 64 - expected).norm() < 0.04 * expected.norm()
 
@@ -84,7 +83,7 @@ def test_autocast_and_a_gradient_scaler_change_only_the_rounding(dtype, inside):
 def test_batch_norm_takes_the_quick_way_and_its_statistics_move_once():
     model = network(batch_norm=True)
     plain = copy.deepcopy(model)
-    engm(model, lambda: oracles.at(model, X, X, Y), alpha=1e9).backward()
+    bench.engm(model, lambda: oracles.at(model, X, X, Y), alpha=1e9).backward()
     oracles.at(plain, X, X, Y).mean().backward()
     torch.testing.assert_close(gradient_of(model), gradient_of(plain))
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
@@ -98,7 +97,7 @@ def train_on_a_shard(folder, alpha, rank):
         for _ in range(2):
             model.zero_grad()
             shard = [part.chunk(2)[rank] for part in (X, X_ADV, Y)]
-            engm(model, lambda model=model, shard=shard: oracles.trades(model, *shard), alpha=alpha).backward()
+            bench.engm(model, lambda model=model, shard=shard: oracles.trades(model, *shard), alpha=alpha).backward()
             found.append(gradient_of(model))
     torch.save(torch.stack(found), folder / f"{rank}.pt")
     distributed.barrier()
@@ -134,7 +133,7 @@ def test_two_processes_get_the_gradient_of_the_whole_batch(tmp_path):
 def test_a_mistake_is_named(losses, alpha, words):
     model = network()
     with pytest.raises(bench.UsageError, match=words):
-        engm(model, losses(model), alpha=alpha)
+        bench.engm(model, losses(model), alpha=alpha)
 
 
 if __name__ == "__main__":
