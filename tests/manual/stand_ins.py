@@ -50,6 +50,12 @@ def torchvision_cifar10(root, train, download):
     return SimpleNamespace(data=images, targets=labels.tolist(), classes=CLASSES)
 
 
+def torchvision_cifar100(root, train, download):
+    images, shades = cifar10(train)
+    labels = 10 * shades + np.arange(len(shades)) % 10
+    return SimpleNamespace(data=~images, targets=labels.tolist(), classes=[f"class {n}" for n in range(100)])
+
+
 def some_images(count, train=False):
     images, labels = cifar10(train)
     return images[:count], labels[:count]
@@ -169,6 +175,7 @@ MAKERS = {
     "patients.csv": lambda path: patients(0).to_csv(path, index=False),
     "risk.pt": lambda path: torch.save(build_network("mlp", (4,), 2).state_dict(), path),
     "runs": runs,
+    "sticker.png": lambda path: Image.fromarray(np.tri(32, dtype=bool)).save(path),
     "test.parquet": parquet,
 }
 

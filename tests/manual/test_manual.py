@@ -61,6 +61,7 @@ def store(tmp_path_factory):
 def offline(monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", lambda host, *_, **__: pytest.fail(f"{host} needs a stand-in."))
     monkeypatch.setattr("torchvision.datasets.CIFAR10", stand_ins.torchvision_cifar10)
+    monkeypatch.setattr("torchvision.datasets.CIFAR100", stand_ins.torchvision_cifar100)
     run_in_this_process(monkeypatch)  # A worker process would see neither of these.
 
 
