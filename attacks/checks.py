@@ -132,10 +132,12 @@ def check_step(threat: Threat) -> Flags:
 
 def check_undercut(threat: Threat, accuracy: float, survivors: int, broken: int) -> Flags:
     """PGD left `accuracy` percent correct, and a stronger search then broke `broken` of some of its `survivors`."""
-    share = broken / max(survivors, 1)
-    surely = share - math.sqrt(share * (1 - share) / max(survivors, 1))  # less a standard error
+    if broken < FEWEST_BREAKS:  # A random model's fresh draws can even make the count negative.
+        return {}
+    share = broken / survivors
+    surely = share - math.sqrt(share * (1 - share) / survivors)  # less a standard error
     bars = _BY_FAR_IF_SPARSE if threat.pgd_is_weak else _BY_FAR
-    if broken < FEWEST_BREAKS or not any(surely >= least and surely * accuracy >= points for least, points in bars):
+    if not any(surely >= least and surely * accuracy >= points for least, points in bars):
         return {}
     cause = "as is usual under this threat" if threat.has_search else "as with masked gradients or small logits"
     return {
