@@ -10,7 +10,7 @@ from bench.evaluation.settings import EvalSettings
 from bench.settings import parse_settings, spelled
 from bench.threats import BALLS, Limits, make_threat
 
-# A run may bring its own range, so whether a radius is too large shows only when the model is open.
+# A run may bring its own range, so whether a radius is too large shows only when the model is known.
 _ANY_RANGE = Limits(-1e30, 1e30)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 import torch
 
+from bench.data.headers import is_table
 from bench.errors import BenchError, UsageError
 from bench.evaluation.asked_threats import Asked, asked_threats, trained_threats
 from bench.evaluation.figures import FIGURES, asked_figures
@@ -31,6 +32,8 @@ from bench.records.run import Run
 from bench.records.store import SUPERSEDED, TRIALS
 from bench.records.weight_folders import is_model_folder
 from bench.settings import flag, parse_settings
+from bench.threats import DEFAULT_NORM, Limits, Table, make_threat
+from bench.threats.limits import range_ends
 from bench.wording import cause, counted, listing
 
 Source = Path | str
@@ -75,6 +78,8 @@ def evaluate_all(
     threats = _with_radii_of_runs(asked, list(models))
     work = [(source, meant) for source in models for threat in threats for meant in threats_meant(threat, source)]
     _refuse_flags_for_one(settings, len(models), len(work))
+    for source, threat in work:
+        _check_size(threat, source, settings)
     check_files(settings)
     rows = _rows(list(models), settings.row, progress)
 
@@ -120,6 +125,16 @@ def _refuse_flags_for_one(settings: EvalSettings, models: int, evaluations: int)
     names += [fields(figure)[0].name for figure in asked_figures(settings) if figure.serves_one_evaluation]
     if names and evaluations > 1:
         raise UsageError(f"{flag(names[0])} serves one threat and one model. Leave it out.")
+
+
+def _check_size(threat: Asked, source: str, settings: EvalSettings) -> None:
+    """Refuse a radius that is too large for the inputs' range now, and not after the evaluations before it."""
+    if Path(source).suffix == ".safetensors" and not settings.range:
+        return  # Such a file may bring a range of its own.
+    trained = _training_settings(source)
+    table = Table() if is_table(str(settings.data or trained.get("data"))) else None
+    limits = Limits(*range_ends(settings.range or trained.get("range")), table=table)
+    make_threat(threat.norm or trained.get("norm") or DEFAULT_NORM, threat.eps, limits=limits).check()
 
 
 def _rows(models: list[str], named: str | None, progress: Progress) -> dict[str, str]:
@@ -183,10 +198,16 @@ def _runs_in(root: Path) -> Iterator[Path]:
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != TRIALS]
 
 
-def _trained_for(source: Source) -> list[Asked]:
+def _training_settings(source: Source) -> dict[str, Any]:
+    """Return the settings of a run folder. Any other source has none."""
     with suppress(UsageError):
-        return trained_threats(Run(Path(source).expanduser()).config().settings)
-    return []
+        return Run(Path(source).expanduser()).config().settings
+    return {}
+
+
+def _trained_for(source: Source) -> list[Asked]:
+    trained = _training_settings(source)
+    return trained_threats(trained) if trained else []
 
 
 def _with_radii_of_runs(asked: list[Asked], sources: list[str]) -> list[Asked]:

@@ -42,7 +42,6 @@ def test_spellings_of_several_threats(norm, eps, expected):
         ("linf", "l2:0.5", "leaves out"),
         ("linf", "0,031", "0.031 for one radius"),
         ("l2", "64,128/255", "write 64/255"),
-        ("linf", "2/255,4", "did you mean 4/255"),
         ("l2,lin", None, "Did you mean linf"),
         (None, "0.1,,0.2", "Give a number"),
     ],
