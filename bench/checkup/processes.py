@@ -17,6 +17,7 @@ import psutil
 
 from bench.files import write_json
 from bench.progress import Progress
+from bench.speed import WHOLE_RUNS
 
 _CHARACTERS_KEPT = 6000
 
@@ -38,7 +39,8 @@ def plan(device: str, data: str | None) -> list[list[Step]]:
     network = {"device": device, "arch": "preact-resnet18"}
     training = network | {"schedule": "one-cycle", "data": data or "digits", "epochs": 3 if data else 20}
     evaluation = {"device": device, "n": 1000 if data else None, "autoattack_n": 100}
-    speeds = [["at_step", "engm_cost", "quick_step"], ["pgd20"], ["fast"], ["trades_step"], ["autoattack"], ["rapid"]]
+    speeds = [["at_step", "engm_cost", "quick_step"], ["pgd20"], ["fast"], ["trades_step"], ["autoattack"]]
+    speeds += [[key] for key in WHOLE_RUNS]
     return [
         [
             step("CUDA tests", "tests", 150, selection=["-m", "cuda"]),

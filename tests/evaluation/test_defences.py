@@ -85,9 +85,9 @@ def test_an_ordinary_network_tries_no_surrogate(monkeypatch):
 def test_the_checks_of_a_sound_model_cost_under_a_quarter_of_pgds_passes(count, monkeypatch):
     passes, stages, run = Counter(), ["opening"], Batches.run
 
-    def staged(self, stage, indices, size, work, prepare=lambda: None, label=None):
+    def staged(self, stage, indices, size, work, prepare=lambda: None, label=None, *more):
         stages.append(label or stage)
-        return run(self, stage, indices, size, work, prepare, label)
+        return run(self, stage, indices, size, work, prepare, label, *more)
 
     def counted(x):
         passes[stages[-1]] += len(x) * (2 if x.requires_grad else 1)

@@ -44,7 +44,7 @@ def test_the_resnet_in_pyautoattacks_wheel_needs_no_other_flag(bench_eval, cifar
 def test_timm_on_a_folder_uses_the_models_own_size_and_normalisation(bench_eval, tmp_path, monkeypatch):
     config = {"input_size": (3, 32, 32), "crop_pct": 0.8, "mean": (0.4, 0.5, 0.6), "std": (0.1, 0.2, 0.3)}
     network = timm.create_model("resnet10t", num_classes=3, pretrained_cfg_overlay=config).eval()
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: network)
+    monkeypatch.setattr(timm, "create_model", lambda name, **_: network)
     pixels = np.random.default_rng(0).integers(0, 256, (6, 5, 4, 3), dtype=np.uint8)
     images = [Image.fromarray(small).resize((50 + 10 * i, 70)) for i, small in enumerate(pixels)]
     x = torch.stack(list(map(timm.data.create_transform(**timm.data.resolve_model_data_config(network)), images)))

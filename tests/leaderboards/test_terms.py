@@ -73,7 +73,7 @@ def test_the_json_has_each_sides_tuning_and_cost():
     (found,) = json.loads(json.dumps(report.to_dict()))["comparisons"]
     ours, theirs = found["tuning"][found["name"]], found["tuning"][found["baseline"]]
     assert (ours["chosen"], ours["fixed"], theirs["trials"]) == ({"lr": 0.1}, {"weight_decay": 5e-5}, [])
-    assert ours["trials"][0] == {"settings": {"lr": 0.1}, "score": 50, "origin": "default"}
+    assert ours["trials"][0] == {"settings": {"lr": 0.1}, "score": 50, "origin": "default", "clean": None}
     assert found["passes"] == {found["name"]: 2_500_000, found["baseline"]: 2_000}
     assert "2.5 million passes against 2,000" in found["sentence"]
 

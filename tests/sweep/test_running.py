@@ -24,7 +24,9 @@ def test_finished_cells_are_skipped(two_seeds, finished, performed, capsys):
     before = contents(finished)
     assert main(["sweep", two_seeds, "--out", str(finished)]) == 0
     assert "Already done: 2 of 2 cells." in capsys.readouterr().err
-    assert not performed and contents(finished) == before
+    after = contents(finished)
+    del after[finished / "commands.json"]  # The folder was made from Python, so this is its first command.
+    assert not performed and after == before
 
 
 def test_a_wider_grid_runs_only_its_new_cells(data, performed):

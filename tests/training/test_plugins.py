@@ -31,7 +31,7 @@ THREAT = ("l2", 128 / 255, 15 / 255, 3)
 def manual(tmp_path, monkeypatch, no_plots):
     """The manual's files, in the working folder."""
     monkeypatch.chdir(tmp_path)
-    mine, _, recipe, sam, gat = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
+    mine, _, _, recipe, sam, gat = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
     for name, code in [("mine", mine), ("recipe", recipe), ("sam", sam), ("gat", gat)]:
         Path(f"{name}.py").write_text(code, encoding="utf-8")
 
@@ -96,7 +96,7 @@ def test_an_own_attacks_points_are_what_the_loss_gets():
 
 def test_a_function_its_name_and_a_dotted_key_train_the_same_weights(monkeypatch):
     monkeypatch.syspath_prepend(Path("mine.py").rename("passed_loss.py").resolve().parent)
-    Path("run.toml").write_text('method = "passed_loss.py:pairing"\nmethod.share = 0.3')
+    Path("run.toml").write_text('method = "passed_loss.py:pairing"\n"method.share" = 0.3')
     bench.train("passed", **TINY, method=partial(importlib.import_module("passed_loss").pairing, share=0.3))
     bench.train("dotted", **TINY, config="run.toml")
     bench.train("other", **TINY, method="passed_loss.py:pairing")
