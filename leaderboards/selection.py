@@ -114,7 +114,7 @@ def _studies_of(row: Row, studies: Studies) -> list[Study]:
 
 
 def _named(names: Mapping[str, str], rows: Sequence[Row]) -> dict[Row, str]:
-    named = {}
+    named: dict[Row, str] = {}
     for words, name in names.items():
         if repeats := repeats_of(words, rows):
             named |= dict.fromkeys(repeats, without_folders(name))

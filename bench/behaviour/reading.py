@@ -36,7 +36,8 @@ _watchers: list[dict[str, None]] = []
 def watching_files() -> Iterator[dict[str, None]]:
     """Collect, as the keys of a dict, the files that Python opens meanwhile."""
     _start_listening()
-    _watchers.append(opened := {})
+    opened: dict[str, None] = {}
+    _watchers.append(opened)
     try:
         yield opened
     finally:
@@ -110,7 +111,8 @@ def _source_files(trainer: Plugin) -> list[Path]:
 
 def _variables_read(file: Path) -> set[str]:
     """Name the environment variables that the code reads, as in os.environ["EPOCHS"], and does not set itself."""
-    read, written = set(), set()
+    read: set[str] = set()
+    written: set[str] = set()
     for node in syntax_nodes(file):
         if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
             name, sets_it = node.slice, not isinstance(node.ctx, ast.Load)

@@ -24,7 +24,8 @@ def rows_of(models: Sequence[Path]) -> dict[Path, str]:
     if len(models) < 2:
         return {}
     root = Path(os.path.commonpath([model.parent for model in models]))
-    by_folder, rows = grouped(models, lambda model: model.parent), {}
+    by_folder = grouped(models, lambda model: model.parent)
+    rows: dict[Path, str] = {}
     # One file from each of several folders is known by its own name, unless names repeat.
     if len(by_folder) > 1 and (len(by_folder) < len(models) or len({model.name for model in models}) < len(models)):
         for folder, files in by_folder.items():

@@ -47,7 +47,7 @@ class Region:
 
 def _price_in_l2(gains: Tensor, room: Tensor) -> Tensor:
     """Start from the best price without a range, and lower it by the share of the ball that goes unused."""
-    price = gains.norm(dim=1, keepdim=True).clamp_min(_TINY)
+    price: Tensor = gains.norm(dim=1, keepdim=True).clamp_min(_TINY)
     for _ in range(_L2_CORRECTIONS):
         price = (price * torch.minimum(gains / price, room).norm(dim=1, keepdim=True)).clamp_min(_TINY)
     return price

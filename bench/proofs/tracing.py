@@ -63,7 +63,7 @@ class _Recorder(TorchDispatchMode):
     """Knows each tensor by the memory that it shows, so that it sees a change made through any other name."""
 
     def __init__(self, x: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.escapes: list[str] = []  # These are the ways in which the input's values have reached Python.
         self.is_recording = False  # The recorder's own calls are not the network's.
         self._by_storage: dict[int, dict[tuple[Any, ...], Node | _Unknown]] = {}

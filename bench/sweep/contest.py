@@ -205,7 +205,10 @@ class Contest:
         return self.spec.names.get(name, without_folders(name))
 
     def _one_side_of_each_data_set(self) -> list[Side]:
-        return list({side.settings.data: side for side in reversed(self.sides.values())}.values())[::-1]
+        first: dict[str, Side] = {}
+        for side in self.sides.values():
+            first.setdefault(side.settings.data, side)
+        return list(first.values())
 
     def _announce_plan(self) -> None:
         note = self.runner.progress.note
@@ -220,8 +223,8 @@ class Contest:
         lines = []
         for name, budget in self.search.budgets.items():
             tuned = ", ".join(setting.replace("_", "-") for setting in self.sides[name].tuned)
-            side = without_folders(self.spec.asked[name]) if name in self.spec.asked else self._shown(name)
-            lines.append(f"{side} tunes {tuned} in {budget} trials.")
+            shown = without_folders(self.spec.asked[name]) if name in self.spec.asked else self._shown(name)
+            lines.append(f"{shown} tunes {tuned} in {budget} trials.")
         for line in dict.fromkeys([*lines, *self._remarks_on_own_loops()]):
             note(line)
 

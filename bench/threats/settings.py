@@ -46,7 +46,8 @@ class ThreatSettings:
 
 def limits_before_reading(settings: TrainingFields) -> Limits:
     """Return the limits that are known before any data is read, which is all that a threat's usual size needs."""
-    return Limits(*settings.value_range or (0, 1), table=Table() if is_table(settings.data) else None)
+    low, high = settings.value_range or (0, 1)
+    return Limits(low, high, table=Table() if is_table(settings.data) else None)
 
 
 def limits_of(settings: ThreatSettings, dataset: Dataset, place: device, tested: Tensor | None = None) -> Limits:

@@ -1,7 +1,7 @@
 """ENGM (Dabouei et al. 2022) for a training loop that is not ours."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from numbers import Real
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,7 @@ from bench.training.example_norms import NormMeter
 from bench.training.outer import clipping_weights
 
 # Finding the layers that mix examples takes a backward pass, so it is done once for a model, a loss and a batch size.
-_mixing: WeakKeyDictionary[nn.Module, dict[Hashable, set[Tensor]]] = WeakKeyDictionary()
+_mixing: WeakKeyDictionary[nn.Module, dict[tuple[object, int], set[Tensor]]] = WeakKeyDictionary()
 
 
 def engm(model: nn.Module, losses: Callable[[], Tensor], *, alpha: float = 5) -> Tensor:

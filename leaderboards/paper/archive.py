@@ -76,7 +76,7 @@ def make_archive(places: Sequence[Path], boards: Sequence[Board], choices: Choic
     homes = _homes(places, [*homes, *(file.parent for file in weights)])
 
     members: dict[str, bytes | Path] = {name_of(file): _json(result.to_dict()) for file, result in results.items()}
-    members |= {name_of(file): _json(_cut(read_file(file, Any))) for file in records if file.is_file()}  # type: ignore[arg-type]
+    members |= {name_of(file): _json(_cut(read_file(file, Any))) for file in records if file.is_file()}
     members |= {name_of(file): file for file in weights}
     members |= _plan_at_the_top(members, read_study(places), choices)
     commands = [command for folder in studies for command in commands_in(folder)]

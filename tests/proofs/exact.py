@@ -2,6 +2,7 @@
 
 The program shares no code with `bench.proofs`. Run as a script, this file prints the last table of docs/proofs.md.
 """
+# ruff: noqa: T201
 
 from collections import Counter
 from itertools import pairwise
