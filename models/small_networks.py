@@ -53,8 +53,8 @@ def _rapid_head(features: int, width: int, classes: int) -> list[nn.Module]:
     return [nn.Linear(features, width, bias=False), nn.BatchNorm1d(width), nn.SiLU(), head]
 
 
-class _WhitenedPatches(nn.Module):
-    """Describes each 4×4 patch by its strongest cosine waves, scaled to about equal variance. It learns nothing.
+class _CosinePatches(nn.Module):
+    """Describes each 4×4 patch by its strongest cosine waves, with the fainter ones amplified. It learns nothing.
 
     A strided convolution could do the same, but its gradient for the input takes a CPU many times longer.
     """
@@ -68,7 +68,8 @@ class _WhitenedPatches(nn.Module):
         variances = torch.where(colour == 0, 1, _VARIANCE_OF_HUE) / (down**2 + across**2 + _FREQUENCY_OFFSET)
         every_wave = torch.kron(torch.kron(_cosines(_PATCH), _cosines(_PATCH)), _cosines(channels))
         strongest = variances.argsort(descending=True, stable=True)[:waves]
-        weight = 2 * (every_wave / variances.sqrt()[:, None])[strongest]
+        # This goes half way to equal variances. Going the whole way costs accuracy under ℓ∞.
+        weight = 2 * (every_wave / variances[:, None] ** 0.25)[strongest]
         self.register_buffer("weight", weight)
         self.register_buffer("bias", -0.5 * weight.sum(1))  # Mid-grey gives zero.
 
@@ -97,7 +98,7 @@ def patch_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
     if rows % _PATCH or columns % _PATCH:
         layers.append(nn.ConstantPad2d((0, -columns % _PATCH, 0, -rows % _PATCH), 0.5))
     waves = 16 * math.ceil(channels / 3)
-    layers.append(_WhitenedPatches(channels, waves))
+    layers.append(_CosinePatches(channels, waves))
     for before, after, stride in [(waves, 32, 1), (32, 32, 1), (32, 64, 2)]:
         convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
         if stride == 1:

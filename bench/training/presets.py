@@ -21,6 +21,8 @@ _RAPID: Settings = {
     "epochs": 3,
 }
 _RAPID_ON_A_CPU: Settings = {"arch": "rapid-cnn", "augment": "light", "batch_size": 64}
+# Whoever asks for one epoch wants it soon. Each image is seen once, so mirroring it would gain nothing.
+_RAPID_IN_ONE_EPOCH: Settings = {"arch": "patch-cnn", "augment": "none", "lr": 0.04, "weight_decay": 0.1}
 _RAPID_ON_A_GPU: Settings = {"arch": "preact-resnet18-silu", "batch_size": 512, "epochs": 12}
 _FINE_TUNE: Settings = {
     "augment": "resized-crop,flip",
@@ -47,8 +49,8 @@ def preset_settings(name: str, given: Mapping[str, Any]) -> Settings:
     chosen = dict(presets[name])
     if name == "rapid":
         chosen |= _RAPID_ON_A_GPU if _on_a_gpu(given.get("device")) else _RAPID_ON_A_CPU
-        if chosen["arch"] == "rapid-cnn" and str(given.get("epochs")).strip() == "1":
-            chosen["arch"] = "rapid-cnn-12"  # Whoever asks for one epoch wants it soon.
+        if chosen["arch"] == "rapid-cnn" and _is_one_epoch_of_our_network(given):
+            chosen |= _RAPID_IN_ONE_EPOCH
         if "init" in given:
             del chosen["arch"]
     if name in ("rapid", "fine-tune") and is_table(str(given.get("data"))):
@@ -59,6 +61,11 @@ def preset_settings(name: str, given: Mapping[str, Any]) -> Settings:
         if setting in given and setting in chosen and str(given[setting]).strip().lower() != str(chosen[setting]):
             chosen = {key: value for key, value in chosen.items() if key not in dependants}
     return {key: value for key, value in chosen.items() if key not in given}
+
+
+def _is_one_epoch_of_our_network(given: Mapping[str, Any]) -> bool:
+    has_other_network = "init" in given or given.get("arch", "patch-cnn") != "patch-cnn"
+    return str(given.get("epochs")).strip() == "1" and not has_other_network and not is_table(str(given.get("data")))
 
 
 def _on_a_gpu(device: str | None) -> bool:
