@@ -1,7 +1,7 @@
 """Other people's attacks under ℓ0, patches and rotations. Run as a script, this prints a table of docs/threats.md.
 
 pip install adv-lib
-python -m tests.threats.peers cifar10.npz
+python tests/threats/peers.py cifar10.npz
 """
 # ruff: noqa: T201
 
