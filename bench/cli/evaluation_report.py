@@ -162,6 +162,6 @@ def _title(key: str, result: Result) -> str:
         titles = {"clean": "Clean", "best_known": "Best known", **_TITLES}
         return titles.get(key, key.replace("autoattack/", "  after "))
     name = attack_of(key).name.removeprefix("the ")
-    if key == "autoattack" and not result.autoattack_standard:
+    if key == "autoattack" and key in result.outcomes and not result.autoattack_standard:
         name += " (rand)" if result.autoattack_version == "rand" else " (non-standard)"
     return name[0].upper() + name[1:]

@@ -90,13 +90,15 @@ def first_images(file, count):
     return (x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2)).contiguous() / 255, y.long()
 
 
-def reference_model(file, arch):
-    return bench.load(REFERENCE / file, arch=f"{REFERENCE}/nets.py:{arch}", normalize="none").requires_grad_(False)
+def reference_model(file, arch, shape):
+    model = bench.load(REFERENCE / file, arch=f"{REFERENCE}/nets.py:{arch}", normalize="none", shape=shape)
+    return model.requires_grad_(False)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    cifar, mnist = reference_model("small_bn_l2.pt", "small_bn"), reference_model("mnist_cnn.pth", "mnist_cnn")
+    cifar = reference_model("small_bn_l2.pt", "small_bn", (3, 32, 32))
+    mnist = reference_model("mnist_cnn.pth", "mnist_cnn", (1, 28, 28))
     race("small_bn", cifar, *first_images(sys.argv[1], 100), "l0", 5)
     race("mnist_cnn", mnist, *first_images(REFERENCE / "mnist-1000.npz", 100), "l0", 6)
     race("small_bn", cifar, *first_images(sys.argv[1], 1000), "spatial", 30)
