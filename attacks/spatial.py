@@ -6,7 +6,7 @@ from torch import Tensor
 from bench.attacks.aims import Aim, Best, luck_from
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.hunt import Hunt, Leads
-from bench.threats.poses import POSES, coordinates
+from bench.threats.poses import POSES, coordinates, grid
 from bench.threats.spatial import Spatial
 
 # Each grid takes every so manyth angle and shift. The last is the 31 × 5 × 5 of Engstrom et al. (2019).
@@ -29,8 +29,7 @@ def find_breaks(hunt: Hunt, threat: Spatial) -> None:
 
     Most examples that fall do so at an extreme pose, so those come first. The deep search tries the whole lattice.
     """
-    every_pose = torch.arange(POSES, device=hunt.x.device)
-    places = coordinates(every_pose)
+    places = coordinates(torch.arange(POSES, device=hunt.x.device))
     tried = torch.zeros(len(hunt.x), POSES, dtype=torch.bool, device=hunt.x.device)
 
     def pose(x: Tensor, aim: Aim, poses: Tensor) -> Tensors:
@@ -44,9 +43,6 @@ def find_breaks(hunt: Hunt, threat: Spatial) -> None:
         new = Leads(examples, torch.full_like(examples, -1), hunt.clean_scores[examples], (poses,))
         return hunt.merged(leads, hunt.follow(new, pose, 1, keep=_POSES_REFINED)).best(_POSES_REFINED)
 
-    def grid(angles: int, shifts: int) -> Tensor:
-        return (places[:, 0] % angles == 0) & (places[:, 1:] % shifts == 0).all(1)
-
     def refined(leads: Leads) -> Leads:
         for _ in range(_REFINEMENTS):
             near = hunt.near(leads, _NEAR)
@@ -59,8 +55,8 @@ def find_breaks(hunt: Hunt, threat: Spatial) -> None:
     leads = hunt.any_rival()[:0]
     leads = leads.with_state(leads.examples)
     for spacing in (*_COARSE_GRIDS, _AUTHORS_GRID):
-        leads = try_poses(leads, grid(*spacing))
+        leads = try_poses(leads, grid(*spacing, hunt.x.device))
     leads = refined(leads)
     if hunt.budget:
         for spacing in ((2, 1), (1, 1)):
-            leads = try_poses(leads, grid(*spacing))
+            leads = try_poses(leads, grid(*spacing, hunt.x.device))

@@ -62,20 +62,30 @@ class Mover:
         return self._threat.clip(sampled.add_(black))
 
 
-def nearest_poses(threat: Threat, point: Tensor, x: Tensor) -> Tensor:
-    """Return for each example a pose that brings `x` near `point`. If one brings it there, it is that one."""
+def grid(angles_apart: int, shifts_apart: int, place: torch.device) -> Tensor:
+    """Mark the poses that have every so manyth angle and shift."""
+    places = coordinates(torch.arange(POSES, device=place))
+    return (places[:, 0] % angles_apart == 0) & (places[:, 1:] % shifts_apart == 0).all(1)
+
+
+def nearest_poses(threat: Threat, point: Tensor, x: Tensor, among: Tensor | None = None) -> Tensor:
+    """Return for each example a pose that brings `x` near `point`. If one brings it there, it is that one.
+
+    `among` lists the poses to choose from, if not all.
+    """
+    among = torch.arange(POSES, device=x.device) if among is None else among
     parts = zip(point.nan_to_num(0.0).split(_EXAMPLES_AT_ONCE), x.split(_EXAMPLES_AT_ONCE), strict=True)
-    return torch.cat([_nearest_poses(threat, *part) for part in parts])
+    return torch.cat([_nearest_poses(threat, *part, among) for part in parts])
 
 
-def _nearest_poses(threat: Threat, point: Tensor, x: Tensor) -> Tensor:
+def _nearest_poses(threat: Threat, point: Tensor, x: Tensor, among: Tensor) -> Tensor:
     """Rule poses out by a few pixels at a time. The true pose is right at every pixel, so it is never ruled out."""
     mover, telling = Mover(threat, x), _most_telling_first(point, x)
-    poses = torch.arange(POSES, device=x.device)[None]
+    poses = among[None]
     for count, kept in (*_ROUNDS, (None, 1)):
         pixels = telling[:, :count]
         errors = (mover.values(poses, pixels) - _at(point, pixels)).abs_().sum((1, 3))
-        poses = poses.expand(len(x), -1).gather(1, errors.topk(kept, largest=False).indices)
+        poses = poses.expand(len(x), -1).gather(1, errors.topk(min(kept, errors.shape[1]), largest=False).indices)
     return poses[:, 0]
 
 

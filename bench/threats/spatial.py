@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _USUAL_SHIFTS = UsualSizes(cifar=3.0, imagenet=24.0, tiny=1.0)
 _HALF_TURN = 180
+_COARSE_GRID = (10, 6)  # It has every tenth angle and every sixth shift.
 # Rounding in fp32 moves a sampled value by less than this share of the range.
 _SLACK = 2e-4
 
@@ -89,8 +90,17 @@ class Spatial(Threat):
         return amounts(self, self._nearest(point, x))
 
     def _allows(self, point: Tensor, x: Tensor) -> Tensor:
+        from bench.threats.poses import grid, nearest_poses
+
+        def is_posed(point: Tensor, x: Tensor, among: Tensor | None = None) -> Tensor:
+            error = point - self.posed(x, nearest_poses(self, point, x, among))
+            return (error.abs() <= _SLACK * self.limits.width).flatten(1).all(1)
+
+        # Searching the whole lattice takes longer than a small network does, and most breaks lie on a coarse grid.
         point, x = point.float(), x.float()
-        allowed = ((point - self.project(point, x)).abs() <= _SLACK * self.limits.width).flatten(1).all(1)
+        allowed = is_posed(point, x, among=grid(*_COARSE_GRID, x.device).nonzero()[:, 0])
+        if (rest := ~allowed).any():
+            allowed[rest] = is_posed(point[rest], x[rest])
         shares = self.limits.shares(x)
         return allowed if shares is None else allowed & ((point == x) | (shares > 0)).flatten(1).all(1)
 
