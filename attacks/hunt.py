@@ -20,6 +20,7 @@ from bench.threats.tensors import per_example
 # An attack model's rounding can hide a break that lacks this share of the clean margin, so the verifier sees it too.
 _WORTH_VERIFYING = 0.01
 _MOST_RIVALS = 99
+_SHARE_FOR_NEAR_MISSES = 1 / 16  # of the first reach
 _BATCHES_BETWEEN_CHECKS = 2
 _DRAWS = 8  # A random model's logits are averaged over this many calls.
 
@@ -139,12 +140,16 @@ class Hunt:
     def reaches(self, first: float) -> Iterator[float]:
         """Yield a reach for `near`, once for each time that a search is to play its last rounds.
 
-        The fast attack plays them once. The deep search goes on with ever nearer leads, for as long as any can pay.
+        The fast attack plays them once, and again on its near misses, where luck decides. The deep search goes on with
+        ever nearer leads, for as long as any can pay.
         """
+        if not self.budget:
+            yield from (first, _SHARE_FOR_NEAR_MISSES * first)
+            return
         for repeat in itertools.count(1):
             before = self.passes
             yield first / math.sqrt(repeat)
-            if not self.budget or self.passes == before:
+            if self.passes == before:
                 return
 
     def near(self, leads: Leads, reach: float) -> Leads:

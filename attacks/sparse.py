@@ -19,6 +19,7 @@ _MEMORY = 0.8  # Each step keeps this share of the average gradient.
 # A climb begins with this much noise in every value, and with this many times the pixels, each changed that much less.
 # Both fade away over this share of its steps.
 _NOISE, _WIDER, _FADING = 0.7, 3, 0.6
+_SHARE_OF_STEPS_BY_LUCK = 0.3  # of those that take PGD's place
 _MOST_LEADS = 9  # for one example
 # A climb tries only the ends of the range, but in a table the worst value often lies inside it. Inputs with this few
 # pixels therefore also get random guesses.
@@ -29,8 +30,16 @@ _SHARE_BY_LUCK = 0.4  # These swaps try any pixel in any colour. The others foll
 
 
 def search(attack_model: AttackModel, threat: L0, x: Tensor, start: Tensor, aim: Aim) -> Tensor:
+    """Climb, and then try pixels by pure luck, since training teaches a network to mislead gradients."""
     noise = luck_from(start, x[0].numel()).view(x.shape)
-    return _climb(attack_model, threat, threat.steps, x, aim, noise, _NOISE)[0]
+    steps_by_luck = int(_SHARE_OF_STEPS_BY_LUCK * threat.steps)
+    point, scores = _climb(attack_model, threat, threat.steps - steps_by_luck, x, aim, noise, _NOISE)
+    best = Best(point)
+    best.offer(scores, point)
+    for attempt in range(2 * steps_by_luck):  # A try needs no backward pass, so two cost as much as one step.
+        point = threat.linear_best(luck_from(noise + attempt, x[0].numel()).view(x.shape) - 0.5, x)
+        best.offer(aim.score(attack_model.logits(point)), point)
+    return best.kept[0]
 
 
 def find_breaks(hunt: Hunt, threat: L0) -> None:
