@@ -52,20 +52,23 @@ def pgd_everywhere_survivors(model, x, y, eps, steps=100, places_at_once=112):
 
 
 @torch.no_grad()
-def grid_survivors(model, x, y, eps, shift=3):
-    """Try the 31 × 5 × 5 poses of Engstrom et al. (2019) on each example that still stands."""
+def grid_survivors(model, x, y, eps, shift=3, *, stops_early):
+    """Try the 31 × 5 × 5 poses of Engstrom et al. (2019), on every example or on those that still stand."""
     standing, shifts = torch.ones_like(y, dtype=torch.bool), np.linspace(-shift, shift, 5).tolist()
     for angle, *move in itertools.product(np.linspace(-eps, eps, 31).tolist(), shifts, shifts):
-        if standing.any():
-            moved = affine(x[standing], angle, move, 1, [0.0], InterpolationMode.BILINEAR)
-            standing[standing.clone()] = model(moved).argmax(1) == y[standing]
+        for rows in (standing | (not stops_early)).nonzero()[:, 0].split(128):
+            moved = affine(x[rows], angle, move, 1, [0.0], InterpolationMode.BILINEAR)
+            standing[rows] &= model(moved).argmax(1) == y[rows]
     return standing
 
 
 PEERS = {
     "l0": {name: partial(adv_lib_survivors, name) for name in ("sigma_zero", "fmn", "pdpgd", "vfga")},
     "patch": {"PGD-100 everywhere": pgd_everywhere_survivors},
-    "spatial": {"grid": grid_survivors},
+    "spatial": {
+        "the whole grid": partial(grid_survivors, stops_early=False),
+        "the grid, stopping early": partial(grid_survivors, stops_early=True),
+    },
 }
 
 
