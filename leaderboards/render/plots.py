@@ -133,6 +133,8 @@ def _training_plot(board: Board, styles: Styles) -> Plot | None:
     shapes = {row: _curve_shapes(_history(row, "val_robust"), digits=1) for row in rows}
     if not (panel := _curves_panel(shapes, styles, "Epoch", "Robust validation accuracy (%)")):
         return None
+    if len(set(xs(panel.series))) == 1:  # A single epoch makes no curve.
+        return None
     # Where several methods each ran with two optimisers, each method gets a panel, and all share their axes.
     methods = {side.id: pair.control.method for pair in board.optimisers for side in (pair.row, pair.control)}
     panels = [panel]
