@@ -24,6 +24,11 @@ def luck_from(start: Tensor, count: int) -> Tensor:
     return (numbers & (2**24 - 1)) / 2**24
 
 
+def luck_like(start: Tensor) -> Tensor:
+    """Derive one such number for each value of the perturbation."""
+    return luck_from(start, start[0].numel()).view(start.shape)
+
+
 class Best:
     """Keeps each row's highest score, and what went with it."""
 

@@ -17,7 +17,7 @@ from bench.threats.tensors import nonzero
 
 Weight = Callable[[Tensor], Tensor]  # It weighs a draw by its margin, in units of the margins' spread.
 _RIVALS = 3
-_PGD_DRAWS, _SCORING_DRAWS = 8, 24
+PGD_DRAWS, _SCORING_DRAWS = 8, 24
 # A draw counts less once it is fooled; and then also when it is hopeless.
 _WEIGHTS: list[Weight] = [lambda margin: torch.sigmoid(-margin), lambda margin: 1 / (1 + margin.square())]
 PASSES = 1520  # One example costs at most this many at effort 1.
@@ -49,9 +49,9 @@ def averaged_pgd(attack_model: AttackModel, threat: Threat, x: Tensor, y: Tensor
     def search(x: Tensor, start: Tensor, y: Tensor) -> Tensors:
         point, output_gradient = threat.project(x + start, x), partial(output_gradients.cross_entropy, y=y)
         for _ in range(threat.steps):
-            gradient = torch.stack(
-                [attack_model.gradient(point, output_gradient)[1] for _ in range(_PGD_DRAWS)]
-            ).nansum(0)
+            gradient = torch.stack([attack_model.gradient(point, output_gradient)[1] for _ in range(PGD_DRAWS)]).nansum(
+                0
+            )
             point = threat.project(point + threat.step * threat.stride(gradient, x), x)
         return (point,)
 
@@ -64,7 +64,7 @@ def targeted_expectation_attack(attack_model: AttackModel, threat: Threat, x: Te
 
     def search(x: Tensor, goals: Tensor) -> Tensors:
         rivals = ~output_gradients.is_class(attack_model.logits(x), goals)
-        return (_ascend(attack_model, threat, x, goals, rivals, x, 2 * threat.radius, 40, _PGD_DRAWS),)
+        return (_ascend(attack_model, threat, x, goals, rivals, x, 2 * threat.radius, 40, PGD_DRAWS),)
 
     return attack_model.in_batches(search, x, goals)[0]
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.attacks.aims import Aim, Best, luck_from
+from bench.attacks.aims import Aim, Best, luck_like
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.hunt import Hunt, Leads
 from bench.threats.regions import Patch, as_images
@@ -28,13 +28,13 @@ def search(attack_model: AttackModel, threat: Patch, x: Tensor, start: Tensor, a
     The tries follow the last gradient and pure luck in turn, since training teaches a network to mislead gradients.
     """
     low, high = threat.limits.reach(x)
-    noise = luck_from(start, x[0].numel()).view(x.shape)
+    noise = luck_like(start)
     gradient = attack_model.gradient(x.lerp(low.lerp(high, noise), _NOISE), aim.gradient)[1].nan_to_num(0.0)
     best = Best(*_linear_best(threat, gradient, x))
     tries = int(_SHARE_TRYING_PLACES * threat.steps)
     for attempt in range(tries):
         if attempt % 2:
-            gradient = luck_from(noise + attempt, x[0].numel()).view(x.shape) - 0.5
+            gradient = luck_like(noise + attempt) - 0.5
         places, content = _linear_best(threat, gradient.nan_to_num(0.0), x)
         logits, gradient = attack_model.gradient(_Canvas(threat, x, places).with_patch(content), aim.gradient)
         best.offer(aim.score(logits), places, content)

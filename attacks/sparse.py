@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.attacks.aims import Aim, Best, luck_from
+from bench.attacks.aims import Aim, Best, luck_like
 from bench.attacks.attack_model import AttackModel, Tensors
 from bench.attacks.hunt import Hunt, Leads
 from bench.threats.regions import L0, as_images
@@ -31,13 +31,13 @@ _SHARE_BY_LUCK = 0.4  # These swaps try any pixel in any colour. The others foll
 
 def search(attack_model: AttackModel, threat: L0, x: Tensor, start: Tensor, aim: Aim) -> Tensor:
     """Climb, and then try pixels by pure luck, since training teaches a network to mislead gradients."""
-    noise = luck_from(start, x[0].numel()).view(x.shape)
+    noise = luck_like(start)
     steps_by_luck = int(_SHARE_OF_STEPS_BY_LUCK * threat.steps)
     point, scores = _climb(attack_model, threat, threat.steps - steps_by_luck, x, aim, noise, _NOISE)
     best = Best(point)
     best.offer(scores, point)
     for attempt in range(2 * steps_by_luck):  # A try needs no backward pass, so two cost as much as one step.
-        point = threat.linear_best(luck_from(noise + attempt, x[0].numel()).view(x.shape) - 0.5, x)
+        point = threat.linear_best(luck_like(noise + attempt) - 0.5, x)
         best.offer(aim.score(attack_model.logits(point)), point)
     return best.kept[0]
 

@@ -33,8 +33,7 @@ _VALUES_IN_THE_LEDGER = {"cpu": 2**25, "cuda": 2**28}
 _PGD_BATCH, _FAST_BATCH, _DEEP_BATCH, _AUTOATTACK_BATCH = 8, 32, 2, 8
 # On a random model, the deep search is the fast one with up to this many times the draws.
 _MOST_EFFORT = 4
-# Estimates for a random model allow for the draws in each of PGD's steps, and for those that judge a point.
-_DRAWS_IN_A_STEP, _DRAWS_TO_VERIFY = 8, 96
+_DRAWS_TO_VERIFY = 96  # Estimates for a random model allow for the draws that judge a point.
 # AutoAttack holds the activations of its whole batch, and a CPU gives no warning before its memory runs out.
 _AUTOATTACK_VALUES_ON_A_CPU = 2**20
 
@@ -140,7 +139,7 @@ class Pgd(Attack):
         return 2 * (self.threat.steps + 1)
 
     def passes_on(self, target: Target) -> int:
-        return (_DRAWS_IN_A_STEP * self.passes() + _DRAWS_TO_VERIFY) if target.random else self.threat.passes + 2
+        return expectation.PGD_DRAWS * self.passes() + _DRAWS_TO_VERIFY if target.random else self.threat.passes + 2
 
     def batch(self, target: Target) -> int:
         return target.batch_size or _PGD_BATCH * target.rows

@@ -11,7 +11,6 @@ from typing import Any, Unpack
 
 import torch
 
-from bench.data.headers import is_table
 from bench.errors import BenchError, UsageError
 from bench.evaluation.asked_threats import Asked, asked_threats, trained_threats
 from bench.evaluation.figures import FIGURES, asked_figures
@@ -32,8 +31,8 @@ from bench.records.run import Run
 from bench.records.store import SUPERSEDED, TRIALS
 from bench.records.weight_folders import is_model_folder
 from bench.settings import flag, parse_settings
-from bench.threats import DEFAULT_NORM, Limits, Table, make_threat
-from bench.threats.limits import range_ends
+from bench.threats import DEFAULT_NORM, make_threat
+from bench.threats.settings import limits_before_reading
 from bench.wording import cause, counted, listing
 
 Source = Path | str
@@ -78,8 +77,8 @@ def evaluate_all(
     threats = _with_radii_of_runs(asked, list(models))
     work = [(source, meant) for source in models for threat in threats for meant in threats_meant(threat, source)]
     _refuse_flags_for_one(settings, len(models), len(work))
-    for source, threat in work:
-        _check_size(threat, source, settings)
+    for source in models:
+        _check_sizes([threat for model, threat in work if model == source], source, settings)
     check_files(settings)
     rows = _rows(list(models), settings.row, progress)
 
@@ -127,14 +126,14 @@ def _refuse_flags_for_one(settings: EvalSettings, models: int, evaluations: int)
         raise UsageError(f"{flag(names[0])} serves one threat and one model. Leave it out.")
 
 
-def _check_size(threat: Asked, source: str, settings: EvalSettings) -> None:
+def _check_sizes(threats: list[Asked], source: str, settings: EvalSettings) -> None:
     """Refuse a radius that is too large for the inputs' range now, and not after the evaluations before it."""
     if Path(source).suffix == ".safetensors" and not settings.range:
         return  # Such a file may bring a range of its own.
     trained = _training_settings(source)
-    table = Table() if is_table(str(settings.data or trained.get("data"))) else None
-    limits = Limits(*range_ends(settings.range or trained.get("range")), table=table)
-    make_threat(threat.norm or trained.get("norm") or DEFAULT_NORM, threat.eps, limits=limits).check()
+    limits = limits_before_reading(str(settings.data or trained.get("data")), settings.range or trained.get("range"))
+    for threat in threats:
+        make_threat(threat.norm or trained.get("norm") or DEFAULT_NORM, threat.eps, limits=limits).check()
 
 
 def _rows(models: list[str], named: str | None, progress: Progress) -> dict[str, str]:
@@ -238,17 +237,18 @@ def _slimmed(result: Result) -> Result:
 
 
 def _summary(source: str, path: Path, result: Result) -> dict[str, Any]:
+    stored = result.to_dict()
     return {
         "source": source,
         "path": str(path),
         "name": result.name,
         **({"row": result.row} if result.row else {}),
-        "threat": result.to_dict()["threat"],
+        "threat": stored["threat"],
         "accuracy": result.accuracy,
         "interval": asdict(result.interval),
         "worst_class": result.worst_class,
         **{key: value for figure in FIGURES for key, value in figure.summary(result).items()},
-        "flags": result.to_dict()["flags"],
+        "flags": stored["flags"],
         "notes": result.notes,
     }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bench.errors import RunError, UsageError
+from bench.leaderboards.checkpoints import grouped
 from bench.leaderboards.comparing import ComparisonReport, compare
 from bench.leaderboards.comparisons import Comparison
 from bench.leaderboards.differences import least_gap
@@ -205,10 +206,7 @@ class Contest:
         return self.spec.names.get(name, without_folders(name))
 
     def _one_side_of_each_data_set(self) -> list[Side]:
-        first: dict[str, Side] = {}
-        for side in self.sides.values():
-            first.setdefault(side.settings.data, side)
-        return list(first.values())
+        return [first for first, *_ in grouped(self.sides.values(), lambda side: side.settings.data).values()]
 
     def _announce_plan(self) -> None:
         note = self.runner.progress.note

@@ -10,10 +10,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bench.data.settings import DataSettings
 from bench.errors import BenchError, Diverged, RunError, out_of_memory
+from bench.leaderboards.checkpoints import grouped
 from bench.progress import SILENT, Progress
 from bench.records.identity import defining
 from bench.records.run import Run
@@ -202,7 +203,4 @@ def open_test_data(cell: Cell, feed: Feed) -> Split:
 
 def alike(cells: Iterable[Cell], names: Iterable[str]) -> Iterable[list[Cell]]:
     """Group the cells that agree in these training settings."""
-    groups: dict[tuple[Any, ...], list[Cell]] = {}
-    for cell in cells:
-        groups.setdefault(tuple(getattr(cell.training, name) for name in names), []).append(cell)
-    return groups.values()
+    return grouped(cells, lambda cell: tuple(getattr(cell.training, name) for name in names)).values()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from bench.data.headers import is_table
 from bench.errors import UsageError
 from bench.settings import number, setting
-from bench.threats.limits import Limits, Table
+from bench.threats.limits import Limits, Table, range_ends
 from bench.threats.mask_files import (
     mask_hash,
     mask_name,
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from torch import Tensor, device
 
     from bench.data.split import Dataset
-    from bench.training.fields import TrainingFields
 
 _ROWS_AT_ONCE = 256
 
@@ -44,10 +43,10 @@ class ThreatSettings:
     )
 
 
-def limits_before_reading(settings: TrainingFields) -> Limits:
+def limits_before_reading(data: str, value_range: str | None) -> Limits:
     """Return the limits that are known before any data is read, which is all that a threat's usual size needs."""
-    low, high = settings.value_range or (0, 1)
-    return Limits(low, high, table=Table() if is_table(settings.data) else None)
+    low, high = range_ends(value_range)
+    return Limits(low, high, table=Table() if is_table(data) else None)
 
 
 def limits_of(settings: ThreatSettings, dataset: Dataset, place: device, tested: Tensor | None = None) -> Limits:

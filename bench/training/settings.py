@@ -86,7 +86,8 @@ class TrainSettings(TrainingFields):
     def threats(self, limits: Limits | None = None) -> list[Threat]:
         """Return the threats that the updates take in turn. Only with the data's `limits` do they have their mask."""
         others = self.other_threats.items if self.other_threats else ()
-        make = partial(make_threat, steps=self.steps, shift=self.shift, limits=limits or limits_before_reading(self))
+        limits = limits or limits_before_reading(self.data, self.range)
+        make = partial(make_threat, steps=self.steps, shift=self.shift, limits=limits)
         return [make(self.norm, self.eps, self.step), *(make(norm, eps) for norm, eps in others)]
 
     def pgd_is_weak(self) -> bool:
@@ -248,7 +249,7 @@ def _with_one_norm(values: dict[str, Any]) -> dict[str, Any]:
 
 def _threat_on_the_data(settings: TrainSettings, norm: str, eps: float | None = None) -> Threat:
     """Build a threat, with the sizes that are usual for the data wherever the settings leave one open."""
-    limits = limits_before_reading(settings)
+    limits = limits_before_reading(settings.data, settings.range)
     if eps is not None and (settings.shift is not None or make_threat(norm).shift is None):
         return make_threat(norm, eps, settings.step, shift=settings.shift, limits=limits)  # No file need be read.
     side = settings.image_size
