@@ -58,6 +58,7 @@ class Workers:
     def __init__(self, allocation: Allocation) -> None:
         self.allocation, self.lanes = allocation, len(allocation.gpus)
         self._workers = [_Worker(gpu, allocation.threads) for gpu in allocation.gpus]
+        self._earlier_threads = set(threading.enumerate())
 
     def describe(self, jobs: int) -> str:
         workers, device = min(jobs, self.lanes), self.allocation.device
@@ -84,6 +85,11 @@ class Workers:
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
+        # A pool does not wait for the thread that feeds its queue. If Python exits while that thread is freeing
+        # its semaphores, loky reports them as leaked.
+        for thread in set(threading.enumerate()) - self._earlier_threads:
+            if thread.name == "QueueFeederThread":
+                thread.join(timeout=5)
 
 
 class _Worker:

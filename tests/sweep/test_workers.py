@@ -4,17 +4,19 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from loky.backend.queues import Queue
 
 from bench.records.run import Run
 from bench.sweep import runner
 from bench.sweep.sweeping import run_sweep
-from bench.sweep.workers import Allocation
+from bench.sweep.workers import Allocation, Workers
 from tests.sweep.helpers import METHODS, learned, write_sweep
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -56,6 +58,26 @@ def test_a_worker_that_dies_fails_its_cell_and_is_replaced(data):
     report = run_sweep(write_sweep("s.toml", data, f"[grid]\nmethod = ['{METHODS}:dies', 'at', 'natural']"))
     assert [cell.state for cell in report.cells] == ["failed", "finished", "finished"]
     assert "Its worker process died" in report.failed[0].error
+
+
+def test_a_sweep_waits_for_the_threads_that_free_its_semaphores(data, monkeypatch):
+    feeders, feed = [], Queue._feed
+
+    def feed_and_linger(*arguments):
+        feeders.append(threading.current_thread())
+        feed(*arguments)
+        time.sleep(2)
+
+    monkeypatch.setattr(Queue, "_feed", staticmethod(feed_and_linger))
+    close, outlived = Workers.close, []
+
+    def close_and_look(workers):
+        close(workers)
+        outlived.extend(feeder.is_alive() for feeder in feeders)
+
+    monkeypatch.setattr(Workers, "close", close_and_look)
+    run_sweep(write_sweep("s.toml", data, "[grid]\nmethod = ['natural']"))
+    assert outlived == [False]
 
 
 @pytest.mark.parametrize(
