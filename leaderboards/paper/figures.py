@@ -64,7 +64,7 @@ def paper_figures(boards: Sequence[Board], groups: Sequence[Group]) -> Iterator[
         )
     for board in boards:
         shown = {
-            row.id: f"{name}, {group.network}" if group.network else name
+            row.name: f"{name}, {group.network}" if group.network else name
             for group in groups
             if group.board is board
             for name, row in group.rows.items()
@@ -80,7 +80,8 @@ def paper_figures(boards: Sequence[Board], groups: Sequence[Group]) -> Iterator[
 
 
 def _renamed(panel: Panel, names: Mapping[str, str]) -> Panel:
-    return replace(panel, series=[replace(series, name=names[series.row]) for series in panel.series])
+    """A line that joins several rows keeps its own name."""
+    return replace(panel, series=[replace(one, name=names.get(one.name, one.name)) for one in panel.series])
 
 
 def _figure(name: str, plot: Plot) -> Figure:

@@ -12,6 +12,7 @@ from bench.leaderboards.checkpoints import CLEAN, PGD, Checkpoint, grouped, weak
 from bench.leaderboards.comparisons import FLAGGED, Comparison
 from bench.leaderboards.render.chart import Panel, Plot, Point, Series, Shape, linear_axis, xs, ys
 from bench.leaderboards.render.pairs import pair_names, pairs_title, same_pairs
+from bench.leaderboards.render.sensitivity import sensitivity_plots
 from bench.leaderboards.render.styles import GREY, Styles
 from bench.leaderboards.render.training import trained_as_tested
 from bench.leaderboards.render.tuning import tuning_plot
@@ -51,7 +52,7 @@ def baseline_plot(board: Board, baseline: Row, styles: Styles) -> Plot | None:
 
 def accuracy_plots(board: Board, styles: Styles) -> list[Plot]:
     plots = [make(board, styles) for make in (_tradeoff_plot, _training_plot, _radius_plot, _kept_epochs_plot)]
-    return [plot for plot in plots if plot]
+    return [*sensitivity_plots(board, _caption(board), _LEAST_SPAN), *filter(None, plots)]
 
 
 def history_plot(row: Row, styles: Styles) -> Plot | None:

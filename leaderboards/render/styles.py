@@ -34,6 +34,11 @@ _VARIANTS = [
 ]
 
 
+def line_style(number: int) -> Style:
+    """Return the style of a line that joins several rows, and so has none of theirs."""
+    return replace(_VARIANTS[number % len(_VARIANTS)], colour=_COLOURS[number % len(_COLOURS)])
+
+
 def row_styles(boards: Sequence[Board]) -> Styles:
     return styles_of([board.rows for board in boards])
 

@@ -168,7 +168,7 @@ def _setting_panel(key: str, searches: Searches, y: Axis, styles: Styles) -> Pan
     trials = {row: [trial for trial in search.history if key in trial.settings] for row, search in searches.items()}
     values = [trial.settings[key] for tried in trials.values() for trial in tried]
     ends = [end for search in searches.values() for end in search.ranges.get(key, ())]
-    x, place = _setting_axis(key, values + ends)
+    x, place = setting_axis(key, values + ends)
     series = []
     for row, tried in trials.items():
         shapes = []
@@ -185,7 +185,7 @@ def _setting_panel(key: str, searches: Searches, y: Axis, styles: Styles) -> Pan
     return Panel(x, y, series, title=f"By {key}")
 
 
-def _setting_axis(key: str, values: list[Any]) -> tuple[Axis, Callable[[Any], float]]:
+def setting_axis(key: str, values: list[Any]) -> tuple[Axis, Callable[[Any], float]]:
     """Return an axis for a setting's values, and the function that gives a value's place on it."""
     if not all(map(_is_number, values)):
         names = sorted({setting(key, value) for value in values})

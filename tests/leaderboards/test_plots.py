@@ -11,7 +11,8 @@ from bench.figures import save_plot
 from bench.leaderboards.boards import make_boards
 from bench.leaderboards.render.plots import history_plot, saved_plots
 from bench.leaderboards.render.styles import row_styles
-from tests.leaderboards.synthetic import ones, result, training
+from bench.records.tuning import SearchInfo
+from tests.leaderboards.synthetic import ones, recipe, result, searched, training
 from tests.leaderboards.tuned import tuned_sides
 
 
@@ -91,3 +92,35 @@ def test_a_pdf_shows_names_as_typed_and_can_do_without_its_title(tmp_path, name)
 def test_a_plot_of_several_panels_and_every_kind_of_mark_becomes_a_pdf(tmp_path):
     save_plot(tmp_path / "plot.pdf", plot_of("tuning", *tuned_sides()), "a keyword")
     assert b"a keyword" in (tmp_path / "plot.pdf").read_bytes()
+
+
+def test_one_recipe_at_three_values_makes_a_line_and_a_row_that_tuned_the_value_stands_apart():
+    both = {"lr": 0.03, "weight_decay": 0.02}
+    search = SearchInfo(both, {key: [value] for key, value in both.items()}, 4, [100], {}, 50.0)
+    results = recipe("at", 72, 74, settings=both | {"search": search})
+    for decay, rate, robust in [(0.001, 0.3, 60), (0.1, 0.03, 50), (0.01, 0.1, 70)]:
+        results += recipe("at", robust, robust + 2, settings={"weight_decay": decay, **searched(rate)})
+        results += recipe("at", 40, settings={"weight_decay": decay, "outer": "engm"})
+    results += recipe("at", 90, settings={"weight_decay": 0.003, "epochs": 400, **searched(0.1)})
+    plot = plot_of("by-weight-decay", *results)
+    lines = {series.name: series for series in plot.panels[0].series}
+    assert set(lines) == {"AT + MSGD", "AT + ENGM", "AT + MSGD, weight_decay tuned"}
+    assert points(lines["AT + MSGD"], "line") == [(-3, 30.5), (-2, 35.5), (-1, 25.5)]
+    assert points(lines["AT + MSGD"], "dot")[:2] == [(-3, 30), (-3, 31)]
+    assert points(lines["AT + ENGM"], "line") == [(-3, 20), (-2, 20), (-1, 20)]
+    assert points(lines["AT + MSGD, weight_decay tuned"], "mark") == [(pytest.approx(math.log10(0.02), abs=1e-3), 36.5)]
+
+
+def test_a_plug_ins_parameter_makes_a_line_for_each_value_of_a_setting_that_has_only_two():
+    results = [
+        made
+        for epochs in (10, 20)
+        for share in (1, 2, 3)
+        for made in recipe(f"mine.py:loss:share={share}", epochs + 2 * share, settings={"epochs": epochs})
+    ]
+    (board,) = make_boards(results)
+    (plot,) = [plot for plot in saved_plots(board, row_styles([board])) if "-by-" in plot.file]
+    assert {series.name: points(series, "line") for series in plot.panels[0].series} == {
+        "mine.py:loss + MSGD (epochs=10)": [(1, 6), (2, 7), (3, 8)],
+        "mine.py:loss + MSGD (epochs=20)": [(1, 11), (2, 12), (3, 13)],
+    }
