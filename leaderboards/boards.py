@@ -211,7 +211,7 @@ class Board:
             yield f"The baseline “{without_folders(self.baseline_words)}” fits {meant}, so the top row stands in."
         if self.unmatched:
             quoted = [f"“{without_folders(words)}”" for words in self.unmatched]
-            yield f"No row fits these words in board.json: {listing(quoted)}."
+            yield f"These words in board.json fit no row, or name rows that have not run yet: {listing(quoted)}."
         if len(self.planned) > sum(len(study.planned) for study in self.studies):
             yield "The words of a planned pair fit several rows, so the intervals are too narrow. Add words."
 

@@ -41,7 +41,7 @@ def test_words_in_a_plan_that_fit_no_row_are_named(tmp_path):
     contest(tmp_path, "mart")
     assert warnings(tmp_path) == ""
     edit_plan(tmp_path, planned=[["mart muon", "at"]], names={"mrat": "Ours", "at sgd": "Theirs"})
-    assert "No row fits these words in board.json: “mart muon”, “mrat”." in warnings(tmp_path)
+    assert "fit no row, or name rows that have not run yet: “mart muon”, “mrat”." in warnings(tmp_path)
 
 
 def edit_plan(folder, **changes):
