@@ -52,7 +52,7 @@ def baseline_plot(board: Board, baseline: Row, styles: Styles) -> Plot | None:
 
 def accuracy_plots(board: Board, styles: Styles) -> list[Plot]:
     plots = [make(board, styles) for make in (_tradeoff_plot, _training_plot, _radius_plot, _kept_epochs_plot)]
-    return [*sensitivity_plots(board, _caption(board), _LEAST_SPAN), *filter(None, plots)]
+    return [*sensitivity_plots(board, styles, _caption(board), _LEAST_SPAN), *filter(None, plots)]
 
 
 def history_plot(row: Row, styles: Styles) -> Plot | None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from bench.leaderboards.boards import Board
 from bench.leaderboards.checkpoints import CLEAN, SHORT_HASH, Settings, grouped
 from bench.leaderboards.labels import recipe_title
-from bench.leaderboards.render.chart import Panel, Plot, Series, Shape, linear_axis, ys
-from bench.leaderboards.render.styles import line_style
+from bench.leaderboards.render.chart import Panel, Plot, Series, Shape, Style, linear_axis, ys
+from bench.leaderboards.render.styles import Styles, line_style
 from bench.leaderboards.render.tuning import setting_axis
 from bench.leaderboards.rows import Row
 from bench.leaderboards.text import assignments, joined, setting, slug
@@ -17,16 +17,18 @@ _FEWEST_VALUES = 3  # Two values are a comparison, which the board has already.
 _TUNED_MARK = 3  # A tuned value is drawn as a triangle.
 
 
-def sensitivity_plots(board: Board, caption: str, least_span: float) -> Iterator[Plot]:
+def sensitivity_plots(board: Board, styles: Styles, caption: str, least_span: float) -> Iterator[Plot]:
     """Yield a plot for each such setting, with a line for each recipe. `caption` says what the figures measure."""
     rows = [row for row in board.rows if row.runs and not row.doubts and not row.repeat]
     settings = {row: _flat_settings(row) for row in rows}
     for key in sorted({key for row in rows for key in settings[row]}):
-        if plot := _plot_against(key, board, settings, least_span):
+        if plot := _plot_against(key, board, styles, settings, least_span):
             yield replace(plot, caption=f"{caption} {plot.caption}")
 
 
-def _plot_against(key: str, board: Board, settings: dict[Row, Settings], least_span: float) -> Plot | None:
+def _plot_against(
+    key: str, board: Board, styles: Styles, settings: dict[Row, Settings], least_span: float
+) -> Plot | None:
     values = {row: own[key] for row, own in settings.items() if type(own.get(key)) in (int, float)}
     recipes = {row: _without(settings[row], key, *row.tuned) for row in values}
     groups = grouped(sorted(values, key=values.__getitem__), lambda row: tuple(assignments(recipes[row])))
@@ -37,7 +39,8 @@ def _plot_against(key: str, board: Board, settings: dict[Row, Settings], least_s
     names = _line_names([recipes[line[0]] for line in lines])
     series: list[Series] = []
     for number, (line, name) in enumerate(zip(lines, names, strict=True)):
-        series += _series_of(board, key, {row: place(values[row]) for row in line}, name, number)
+        points = {row: place(values[row]) for row in line}
+        series += _series_of(board, key, points, name, line_style(styles[line[0]], number))
     label = "Accuracy (%)" if board.ranked_by in (None, CLEAN) else "Robust accuracy (%)"
     caption = "A mark is the mean over seeds, and a dot is one seed."
     if tuned := sorted({name for line in lines for row in line for name in row.tuned} - {key}):
@@ -74,9 +77,9 @@ def _line_names(recipes: Sequence[Settings]) -> Iterator[str]:
         yield f"{title} ({', '.join(assignments(own))})" if own else title
 
 
-def _series_of(board: Board, key: str, points: dict[Row, float], name: str, number: int) -> Iterator[Series]:
+def _series_of(board: Board, key: str, points: dict[Row, float], name: str, style: Style) -> Iterator[Series]:
     """Join the rows at fixed values. A row that tuned the setting too stands apart, at the value that it chose."""
-    attack, style = board.ranked_by or CLEAN, line_style(number)
+    attack = board.ranked_by or CLEAN
 
     def shapes(rows: Sequence[Row]) -> list[Shape]:
         means = [(points[row], round(row.scores[attack].mean, 2)) for row in rows]

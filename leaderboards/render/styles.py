@@ -34,9 +34,9 @@ _VARIANTS = [
 ]
 
 
-def line_style(number: int) -> Style:
-    """Return the style of a line that joins several rows, and so has none of theirs."""
-    return replace(_VARIANTS[number % len(_VARIANTS)], colour=_COLOURS[number % len(_COLOURS)])
+def line_style(of_a_row: Style, number: int) -> Style:
+    """A line that joins several rows keeps the dashes and mark of their optimiser, and gets a colour of its own."""
+    return replace(of_a_row, colour=_COLOURS[number % len(_COLOURS)])
 
 
 def row_styles(boards: Sequence[Board]) -> Styles:

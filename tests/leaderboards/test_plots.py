@@ -105,6 +105,7 @@ def test_one_recipe_at_three_values_makes_a_line_and_a_row_that_tuned_the_value_
     plot = plot_of("by-weight-decay", *results)
     lines = {series.name: series for series in plot.panels[0].series}
     assert set(lines) == {"AT + MSGD", "AT + ENGM", "AT + MSGD, weight_decay tuned"}
+    assert lines["AT + ENGM"].style.dashes and not lines["AT + MSGD"].style.dashes
     assert points(lines["AT + MSGD"], "line") == [(-3, 30.5), (-2, 35.5), (-1, 25.5)]
     assert points(lines["AT + MSGD"], "dot")[:2] == [(-3, 30), (-3, 31)]
     assert points(lines["AT + ENGM"], "line") == [(-3, 20), (-2, 20), (-1, 20)]
