@@ -195,6 +195,10 @@ class Row:
         """Score one string of outcomes for each seed, over classes or over examples as this row is."""
         return balanced_score(outcomes, self.classes) if self.classes else score(outcomes)
 
+    def by_seed(self, attack: str) -> list[float]:
+        """Return each seed's own accuracy."""
+        return [self.score_of([checkpoint.outcomes[attack]]).mean for checkpoint in self.checkpoints]
+
     def protocols(self, attack: str) -> set[Protocol]:
         return {checkpoint.protocols[attack] for checkpoint in self.checkpoints if attack in checkpoint.protocols}
 

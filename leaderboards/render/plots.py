@@ -108,10 +108,7 @@ def _tradeoff_plot(board: Board, styles: Styles) -> Plot | None:
     series = []
     for row in rows:
         clean, robust = row.scores[CLEAN], row.scores[key]
-        seeds = [
-            (row.score_of([seed.outcomes[CLEAN]]).mean, row.score_of([seed.outcomes[key]]).mean)
-            for seed in row.checkpoints
-        ]
+        seeds = list(zip(row.by_seed(CLEAN), row.by_seed(key), strict=True))
         shapes = [
             Shape("bar", _rounded([(clean.low, robust.mean), (clean.high, robust.mean)])),
             Shape("bar", _rounded([(clean.mean, robust.low), (clean.mean, robust.high)])),

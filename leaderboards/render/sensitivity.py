@@ -40,7 +40,7 @@ def _plot_against(
     series: list[Series] = []
     for number, (line, name) in enumerate(zip(lines, names, strict=True)):
         points = {row: place(values[row]) for row in line}
-        series += _series_of(board, key, points, name, line_style(styles[line[0]], number))
+        series += _series_of(board, key, values, points, name, line_style(styles[line[0]], number))
     label = "Accuracy (%)" if board.ranked_by in (None, CLEAN) else "Robust accuracy (%)"
     caption = "A mark is the mean over seeds, and a dot is one seed."
     if tuned := sorted({name for line in lines for row in line for name in row.tuned} - {key}):
@@ -77,21 +77,16 @@ def _line_names(recipes: Sequence[Settings]) -> Iterator[str]:
         yield f"{title} ({', '.join(assignments(own))})" if own else title
 
 
-def _series_of(board: Board, key: str, points: dict[Row, float], name: str, style: Style) -> Iterator[Series]:
+def _series_of(
+    board: Board, key: str, values: dict[Row, float], points: dict[Row, float], name: str, style: Style
+) -> Iterator[Series]:
     """Join the rows at fixed values. A row that tuned the setting too stands apart, at the value that it chose."""
     attack = board.ranked_by or CLEAN
 
     def shapes(rows: Sequence[Row]) -> list[Shape]:
         means = [(points[row], round(row.scores[attack].mean, 2)) for row in rows]
-        readings = [
-            f"{y:.2f} at {setting(key, _flat_settings(row)[key])}" for row, (_, y) in zip(rows, means, strict=True)
-        ]
-        seeds = [
-            (points[row], round(row.score_of([seed.outcomes[attack]]).mean, 2))
-            for row in rows
-            for seed in row.checkpoints
-            if len(row.checkpoints) > 1
-        ]
+        readings = [f"{y:.2f} at {setting(key, values[row])}" for row, (_, y) in zip(rows, means, strict=True)]
+        seeds = [(points[row], round(y, 2)) for row in rows if len(row.checkpoints) > 1 for y in row.by_seed(attack)]
         drawn = [Shape("dot", seeds, [f"one seed, {y:.2f}" for _, y in seeds])] if seeds else []
         return [*drawn, *([Shape("line", means, readings)] if len(means) > 1 else []), Shape("mark", means, readings)]
 
