@@ -1,5 +1,6 @@
 """A board's ranking, and the tables for attacks that saw only its first examples."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from bench.leaderboards.checkpoints import (
     FAST,
     PGD,
     PROVED,
+    grouped,
     is_attack,
     weakest_first,
 )
@@ -30,7 +32,7 @@ from bench.leaderboards.render.profile import worst_class
 from bench.leaderboards.render.table import MISSING, Cell, Column, Table, without_empty
 from bench.leaderboards.render.tuning import chosen_values
 from bench.leaderboards.rows import Row
-from bench.leaderboards.text import large
+from bench.leaderboards.text import large, once_each
 from bench.suites import attack_of
 from bench.wording import counted, duration
 
@@ -229,12 +231,18 @@ def _alerts(board: Board) -> Iterator[str]:
             yield f"{row.name} has a flag that does not concern the figure by which it is ranked. {reasons}"
 
 
+def _training_notes(row: Row) -> Iterator[str]:
+    """Yield what training noted, once for all the seeds whose notes differ only in their figures."""
+    notes = once_each(note for run in row.runs for note in run.notes or [])
+    for first, *others in grouped(notes, lambda note: re.sub(r"\d[\d.e-]*", "", note)).values():
+        yield f"{row.name}: {first}{' Other seeds have this note with other figures.' if others else ''}"
+
+
 def _notes(board: Board) -> Iterator[str]:
     if any("inner=quick" in row.details for row in board.rows if not row.display_name):
         yield "inner=quick: trained with a one-step attack (N-FGSM) in place of PGD. All rows are tested alike."
     for row in board.rows:
-        for note in dict.fromkeys(note for run in row.runs for note in run.notes or []):
-            yield f"{row.name}: {note}"
+        yield from _training_notes(row)
     yield from hardware_notes(board.rows)
     if any(PROVED in row.scores for row in board.rows):
         yield "Proved is a lower bound, and each attack gives an upper bound. The true figure lies between them."

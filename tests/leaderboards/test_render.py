@@ -33,6 +33,15 @@ def test_order_and_copies_do_not_change_a_byte():
     assert rendered(*results) == rendered(*reversed(results), results[0])
 
 
+def test_a_note_of_several_seeds_is_shown_once():
+    notes = [["It clipped 0.05%."], ["It clipped 10%.", "It rose by 1e-05."], ["It rose by 1e-05."]]
+    runs = [result(f"seed{seed}", replace(training(seed=seed), notes=own)) for seed, own in enumerate(notes)]
+    assert re.findall(r"- AT \+ MSGD: (It .*)", rendered(*runs)["leaderboard.md"]) == [
+        "It clipped 0.05%. Other seeds have this note with other figures.",
+        "It rose by 1e-05.",
+    ]
+
+
 def test_the_table_has_the_shape_of_the_papers():
     runs = [
         result(outer, training(outer=outer, seed=seed), pgd20=kept, autoattack=kept)
