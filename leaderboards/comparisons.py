@@ -268,6 +268,8 @@ class Comparison:
             return ""
         if self.needs_trials:
             return f"more trials of {joined([side.name for side in self._sides_to_tune])}"
+        if not self.needs and any(side.headroom for side in self._recipes):
+            return "more trials, and then more seeds"  # Seeds and examples take nothing off the headroom.
         if not self.needs:
             return "far more examples" if self.of_weights else "far more seeds and examples"
         options = " or ".join(map(self._in_words, self.needs))

@@ -21,7 +21,7 @@ _GROWTH = (1, 4 / 3, 5 / 3, 2, 8 / 3, 4, 6, 10, 20)
 # A search on one seed takes seed noise for merit, and more seeds do not average that away. Some stored contests allowed
 # for a small SD by spreading their seeds over settings. This share of any further variance stays in their intervals.
 _TUNING_SHARE, _ALLOWED_FOR = 0.2, 0.005
-_RECIPES_DISAGREE = 0.015  # More seeds do not remove this variance over examples. It is typical of cifar10-tuned.
+_RECIPES_DISAGREE = 0.015  # More seeds leave this variance over examples. The AT pair of cifar10-overfit has 0.014.
 
 
 @dataclass(frozen=True)

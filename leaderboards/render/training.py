@@ -48,7 +48,13 @@ def _by_our_loop(rows: Sequence[Row], boards: Mapping[Row, Board]) -> str:
     data = _either(_training_data(row.settings) for row in rows)
     epochs = _either(counted(row.settings.get("epochs", 0), "epoch") for row in rows)
     attacks = _either(_attack(row.settings, boards[row]) for row in rows)
-    return f"{_networks(rows)} on {data} for {epochs}, against {attacks}"
+    return f"{_networks(rows)} on {data} for {epochs}{_unusual_optimizers(rows)}, against {attacks}"
+
+
+def _unusual_optimizers(rows: Sequence[Row]) -> str:
+    """A reader takes MSGD and ENGM for SGD, unless told otherwise."""
+    names = {setting("optimizer", row.settings.get("optimizer", "sgd")) for row in rows}
+    return "" if names == {"sgd"} else f" with the optimiser {_either(names)}"
 
 
 def _network(arch: str, rows: Sequence[Row]) -> str:

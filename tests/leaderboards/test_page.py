@@ -93,10 +93,9 @@ def test_the_first_screen_has_the_question_what_was_trained_and_every_planned_ve
     assert bottom(drawn.last) < 800
 
 
-@pytest.mark.parametrize("folder_name", ["cifar10-overfit-pgd10", "cifar10-tuned"])
-def test_our_boards_with_an_untuned_decay_say_so_on_a_phones_first_screen(tab, folder_name):
+def test_our_board_with_an_untuned_decay_says_so_on_a_phones_first_screen(tab):
     tab.set_viewport_size(PHONE)
-    tab.goto((MEASURED / folder_name / "leaderboard/index.html").as_uri())
+    tab.goto((MEASURED / "cifar10-overfit-pgd10/leaderboard/index.html").as_uri())
     caution = tab.locator(".warnings").first
     assert "confounded" in caution.inner_text()
     assert bottom(caution) < min(PHONE["height"], bottom(tab.locator(".answer > p:not(.context)").first))

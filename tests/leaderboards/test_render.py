@@ -87,6 +87,7 @@ def test_train_times_from_unlike_hardware_say_so(change, said):
             {"train_size": 4500, "eps": 0.0},
             "on 4,500 examples (validation included) for 200 epochs, against no attack.",
         ),
+        ({"optimizer": "muon"}, "for 200 epochs with the optimiser muon, against"),
         ({"norm": "linf", "eps": 8 / 255}, "(PGD) at ℓ∞ ε = 8/255."),
     ],
 )

@@ -85,6 +85,14 @@ def test_a_question_that_only_tuning_keeps_open_asks_for_trials_of_the_side_behi
     assert only(recipe("at", *LOW), recipe("mart", *HIGH, settings=doubtful)).verdict == "better"
 
 
+def test_a_question_that_no_number_of_seeds_would_settle_asks_for_trials_first():
+    close = (101, 104, 98)
+    assert "trials" not in only(recipe("at", *LOW), recipe("mart", *close)).to_settle
+    doubtful = tuned(lr=0.1, headroom=30)
+    found = only(recipe("at", *LOW, settings=doubtful), recipe("mart", *close, settings=doubtful))
+    assert (found.needs, found.to_settle) == ([], "more trials, and then more seeds")
+
+
 @pytest.mark.parametrize(
     ("attack", "verdict"), [(None, "worse"), ("best_known", "worse"), ("pgd20", "no verdict: flagged")]
 )
