@@ -80,7 +80,11 @@ def attempt_warnings(study: Study, board_id: str | None = None) -> Iterator[str]
         return
 
     def told(attempts: Sequence[Attempt]) -> str:
-        return "; ".join(_attempt_in_words(attempt, study, board_id) for attempt in attempts)
+        if len(attempts) <= _MOST_CASES:
+            return "; ".join(_attempt_in_words(attempt, study, board_id) for attempt in attempts)
+        figures = sorted(attempt.difference for attempt in attempts)
+        span = f"from {signed(figures[0])} to {signed(figures[-1])} points"
+        return f"{counted(len(figures), 'difference')} {span}, which the folder's attempts.json lists"
 
     if study.spent_attempts:
         yield (

@@ -91,6 +91,13 @@ def test_a_setting_that_the_tuner_replaced_is_told_of_and_costs_nothing(tmp_path
     assert "earlier figures were: mart (lr=0.1) against at" in warnings(tmp_path)
 
 
+def test_many_earlier_attempts_are_told_by_their_range(tmp_path):
+    contest(tmp_path, "awp")
+    for rate in (0.1, 0.2, 0.3, 0.4, 0.5):
+        contest(tmp_path, "mart", lr=rate)
+    assert "5 differences from +1.00 to +15.17 points, which the folder's attempts.json lists." in warnings(tmp_path)
+
+
 def test_a_plan_that_never_saw_the_test_set_is_no_attempt(tmp_path):
     adopt_plan(tmp_path, Study(planned=[("awp", "at"), ("ft", "at")], looks=[3]))
     study = contest(tmp_path, "mart").study
