@@ -103,7 +103,7 @@ def _training(groups: Sequence[Group]) -> Iterator[str]:
     attacks = once_each(
         str(settings.get("inner", "pgd")) for settings in every if "method" in settings and settings.get("eps")
     )
-    yield _citing(f"Each run trains {training_phrase(trained)}", *attacks) + "."
+    yield _citing(f"Each run trains {training_phrase(trained, with_optimizer=False)}", *attacks) + "."
     parts = {"optimizer": "optimiser", "batch_size": "batch size", "schedule": "schedule", "augment": "augmentation"}
     recipe = [
         f"the {word} is {' or '.join(_citing(value, value) for value in values(key))}"

@@ -27,11 +27,12 @@ def what_was_trained(board: Board) -> str:
     return sentence
 
 
-def training_phrase(boards: Mapping[Row, Board]) -> str:
+def training_phrase(boards: Mapping[Row, Board], *, with_optimizer: bool = True) -> str:
     """Name the networks, data, epochs and attacks of some rows, each of which is given with its board."""
     trained = [row for row in boards if row.runs]
     with_own_loop = [row for row in trained if "trainer" in row.settings]
-    phrases = [_by_our_loop(rows, boards)] if (rows := [row for row in trained if row not in with_own_loop]) else []
+    with_our_loop = [row for row in trained if row not in with_own_loop]
+    phrases = [_by_our_loop(with_our_loop, boards, with_optimizer)] if with_our_loop else []
     if with_own_loop:
         loops = _either(setting("trainer", row.settings["trainer"]) for row in with_own_loop)
         data = _either(_training_data(row.settings) for row in with_own_loop)
@@ -44,11 +45,12 @@ def _networks(rows: Sequence[Row]) -> str:
     return _either(_network(arch, same) for arch, same in by_name.items())
 
 
-def _by_our_loop(rows: Sequence[Row], boards: Mapping[Row, Board]) -> str:
+def _by_our_loop(rows: Sequence[Row], boards: Mapping[Row, Board], with_optimizer: bool) -> str:
     data = _either(_training_data(row.settings) for row in rows)
     epochs = _either(counted(row.settings.get("epochs", 0), "epoch") for row in rows)
     attacks = _either(_attack(row.settings, boards[row]) for row in rows)
-    return f"{_networks(rows)} on {data} for {epochs}{_unusual_optimizers(rows)}, against {attacks}"
+    optimizers = _unusual_optimizers(rows) if with_optimizer else ""
+    return f"{_networks(rows)} on {data} for {epochs}{optimizers}, against {attacks}"
 
 
 def _unusual_optimizers(rows: Sequence[Row]) -> str:

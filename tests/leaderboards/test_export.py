@@ -102,6 +102,11 @@ def test_the_paragraph_cites_what_was_used_and_the_appendix_has_the_tuning(tmp_p
     assert unpacked(out, tmp_path / "audit")["trials.csv"].count(b"\n") == 1 + 2 * 4
 
 
+def test_the_paragraph_and_the_caption_each_name_an_unusual_optimiser_once(tmp_path):
+    export(save(tmp_path, result("a", training(optimizer="muon"))), out := tmp_path / "out")
+    assert [(out / name).read_text().count(" muon") for name in ("methods.tex", "table-main.tex")] == [1, 1]
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_every_table_fits_an_article_of_one_column_and_of_two_without_scaling(tmp_path):
     asked_on_each(tmp_path / "ablation", {(data, arch): PARTS for data in "ab" for arch in "xy"}, ABLATION)
