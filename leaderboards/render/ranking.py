@@ -45,7 +45,10 @@ def ranking_table(board: Board) -> Table:
     if len(set(seeds)) > 1 or any(row.lost for row in rows):
         columns.append(Column("Seeds", [_seeds_cell(row) for row in rows], on_phone=False))
     columns += [*_accuracy_columns(board, rows, board.examples), worst_class_column(board, rows)]
-    columns += training_columns(rows).values()
+    # A run of one epoch has no earlier epoch to fall from, so an Overfit of 0 would say nothing.
+    has_one_epoch = all(run.settings.get("epochs") == 1 for row in rows for run in row.runs)
+    left_out = ("last", "overfit") if has_one_epoch else ()
+    columns += [column for key, column in training_columns(rows).items() if key not in left_out]
     ranks = Column("#", [Cell(str(row.rank), row.rank) if row.rank else MISSING for row in rows], on_phone=False)
 
     figure = "Accuracy (%), as the mean over classes," if board.balanced else "Accuracy (%)"

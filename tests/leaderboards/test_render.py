@@ -96,6 +96,13 @@ def test_a_board_says_what_was_trained(settings, said):
     assert "Trained: small-cnn (95,000 parameters) on " in markdown and said in markdown
 
 
+@pytest.mark.parametrize(("epochs", "is_shown"), [(1, False), (2, True)])
+def test_overfit_is_shown_only_if_some_run_has_a_second_epoch(epochs, is_shown):
+    rows = result("a", training(epochs=1)), result("b", training(method="trades", epochs=epochs))
+    markdown = rendered(*rows)["leaderboard.md"]
+    assert ("| Last PGD-20 | Overfit (%) | Train time |" in markdown) == is_shown and "| Train time |" in markdown
+
+
 def test_an_optimiser_that_all_rows_share_is_said_once_and_has_no_column():
     markdown = rendered(result("a", training()), result("b", training(method="trades")))["leaderboard.md"]
     assert "Every row uses MSGD." in markdown and "| # | Method | Natural |" in markdown
