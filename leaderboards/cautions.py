@@ -19,6 +19,8 @@ from bench.wording import counted, listing
 Pair = tuple[Row, Row]
 
 _SIMILAR_STEPS = 1.25  # Effective steps whose ratio is below this count as equal.
+# Their step keeps its length when the gradient is shortened, and their decay is no part of the gradient.
+_BLIND_TO_SCALE = ("adamw", "muon")
 _MOST_ROWS_NAMED, _MOST_PAIRS_NAMED, _MOST_CASES = 4, 2, 4
 _PAPERS_EPOCHS, _PAPERS_DATA = 200, ("cifar10", "cifar100")  # The ENGM paper's table stands for these.
 
@@ -139,6 +141,7 @@ def _untuned_decay(pairs: Sequence[Pair]) -> Iterator[str]:
         f"{row.name} against {control.name}"
         for row, control in pairs
         if row.is_clipped != control.is_clipped
+        and any(side.settings.get("optimizer") not in _BLIND_TO_SCALE for side in (row, control))
         and any(side.settings.get("weight_decay") and "weight_decay" not in side.tuned for side in (row, control))
     ]
     if confounded:

@@ -332,3 +332,10 @@ CLIPPED = {"outer": "engm", "history": [{"epoch": 1, "mean_weight": 0.3}]}
 def test_an_unfair_comparison_is_warned_of(first, second, warning):
     text = " ".join(board(*seeds(**first), *seeds(**second)).warnings)
     assert warning in text if warning else not text
+
+
+@pytest.mark.parametrize(("optimizer", "is_warned"), [("sgd", True), ("adam", True), ("adamw", False), ("muon", False)])
+def test_clipping_is_called_a_stronger_decay_only_where_it_is_one(optimizer, is_warned):
+    shared = {"optimizer": optimizer, "weight_decay": 0.01}
+    text = " ".join(board(*seeds(**shared), *seeds(**shared, **CLIPPED)).warnings)
+    assert ("acts as a stronger decay" in text) == is_warned
