@@ -53,7 +53,9 @@ def _sample_on(device: torch.device, draw: Draw, probe: Probe) -> Sample:
 
     (first, rounding), (second, _) = condensed_draw(0), condensed_draw(1)
     draws = [first, second]
-    if ((first - second).norm(dim=1) > rounding).any():
+    far_apart = ((first - second).norm(dim=1) > rounding).any()
+    # Unseeded code can give two close draws by luck, but it cannot repeat one exactly.
+    if far_apart or not (first.equal(second) or first.equal(condensed_draw(0)[0])):
         draws += [condensed_draw(number)[0] for number in range(2, _DRAWS_OF_RANDOM_CODE)]
     variances, means = torch.var_mean(torch.stack(draws), dim=0)
     tolerances = rounding + _DEVIATIONS_ALLOWED * variances.sum(dim=1).sqrt()

@@ -13,6 +13,7 @@ import joblib
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from bench.data import augment
 from bench.data.faults import narrow_range, training_record
@@ -283,10 +284,15 @@ class _LoaderDied(RuntimeError):
 
 
 def _received(loader: DataLoader[Tensor | UsageError]) -> Iterator[Tensor | UsageError]:
+    shares = iter(loader)
     try:
-        yield from loader
+        yield from shares
     except (ConnectionError, EOFError) as error:
         raise _LoaderDied from error
+    finally:
+        # A traceback keeps the iterator alive, and torch would report a dead process again at some later moment.
+        if isinstance(shares, _MultiProcessingDataLoaderIter):
+            shares._shutdown_workers()
 
 
 def loader_died(error: BaseException | None) -> bool:

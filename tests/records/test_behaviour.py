@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional as F
 
 import bench
+from bench.behaviour.sampling import CPU, Output, take_sample
+from bench.records.behaviour import Probe
 from tests.records.conftest import NET
 from tests.sweep.helpers import run_in_this_process
 
@@ -196,3 +198,13 @@ def test_two_networks_that_import_as_they_run_keep_their_own_helpers():
         bench.train(f"{name}/run", **QUICK | {"arch": f"{name}/net.py:Net", "eps": 0, "lr": 1e-6})
     one, two = bench.load("one/run"), bench.load("two/run")
     assert [int(model(torch.zeros(1, 1, 8, 8)).argmax()) for model in (one, two, one)] == [1, 2, 1]
+
+
+def test_unseeded_code_whose_first_two_draws_lie_close_is_not_taken_for_exact():
+    def sample(noise):
+        values = iter(noise)
+        return take_sample(lambda device, number: [Output(torch.tensor([next(values)]), 1e-2)], Probe((1,), 2, 1), CPU)
+
+    rest = [1.3, 0.7, 1.1, 0.9, 1.2, 0.8, 1.0]
+    assert not sample([0.8, 0.801, *rest]).contradicts(sample([1.2, 1.201, *rest]))
+    assert sample([0.8] * 9).contradicts(sample([1.2] * 9))

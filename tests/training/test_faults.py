@@ -244,6 +244,18 @@ def test_a_dead_loader_is_one_message_and_no_divergence(tmp_path, inside_a_plugi
     assert not read_divergence(tmp_path)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are images loaded by other processes")
+def test_after_a_broken_handover_no_loader_is_left_to_raise_a_second_error(tmp_path, monkeypatch):
+    def broken(descriptor):
+        raise ConnectionResetError
+
+    monkeypatch.setattr("multiprocessing.resource_sharer.DupFd.detach", broken)
+    others = set(multiprocessing.active_children())
+    with pytest.raises(RunError, match="loads the images died") as held:
+        train(tmp_path, **QUICK | {"arch": "fc-a", "batch_size": 4, "augment": ["resized-crop"]})
+    assert set(multiprocessing.active_children()) <= others, held
+
+
 def test_someone_elses_files_and_a_held_lock_are_respected(tmp_path):
     (tmp_path / "best.safetensors").write_text("theirs")
     with pytest.raises(UsageError, match=r"already holds best\.safetensors"):
