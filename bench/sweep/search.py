@@ -109,7 +109,7 @@ class Search:
         if not (search := self.sides[name].search_info()):
             return None
         setting = " ".join(f"{key.replace('_', '-')}={spelled(value)}" for key, value in search.chosen.items())
-        return f"{setting}, the best of {counted(search.trials, 'trial')}, scored {search.validation:.2f}%"
+        return f"{setting}, chosen from {counted(search.trials, 'trial')}, scored {search.validation:.2f}%"
 
     def _grown(self, group: _Group) -> int | None:
         tunings = [self.sides[name].tuning for name in group.names if self.sides[name].tuned]
