@@ -1,6 +1,7 @@
 """What is checked. Each step returns its findings, with `passed` false if they are bad."""
 
 import gc
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ def tests(selection: list[str]) -> Findings:
     """Run pytest with the arguments in `selection`. A skipped test has shown nothing, so it is no pass."""
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "tests.xml")
-        workers = ["-n", "4"] if find_spec("xdist") and torch.cuda.is_available() else []
+        workers = ["-n", str(_test_workers())] if find_spec("xdist") and torch.cuda.is_available() else []
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={table}"]
         status = subprocess.run([*pytest, *workers, *selection], check=False).returncode
         cases = list(ElementTree.parse(table).iter("testcase"))
@@ -53,6 +54,11 @@ def tests(selection: list[str]) -> Findings:
         "counts": {"passed": len(cases) - len(problems), **counts},
         "problems": {name: part.get("message", "")[:500] for name, part in problems.items()},
     }
+
+
+def _test_workers() -> int:
+    """Each worker gets two cores and 4 GiB of the GPU."""
+    return max(1, min(8, (os.cpu_count() or 1) // 2, torch.cuda.get_device_properties().total_memory >> 32))
 
 
 def agreement(device: str, arch: str, batch: int) -> Findings:
