@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +66,9 @@ def run_steps(
         if (left := deadline - time.monotonic()) <= 0:
             break
         with ThreadPoolExecutor() as pool:
-            for step, outcome in zip(stage, pool.map(_outcome, stage, [left] * len(stage)), strict=True):
+            running = {pool.submit(_outcome, step, left): step for step in stage}
+            for finished in as_completed(running):
+                step, outcome = running[finished], finished.result()
                 steps[step.name] = outcome
                 write_json(path, report)
                 summary = f": {outcome['summary']}" if "summary" in outcome else ""
